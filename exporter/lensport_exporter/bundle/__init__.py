@@ -1,0 +1,1 @@
+"""A bundle's descriptive files: its manifest and its model card."""

@@ -1,0 +1,68 @@
+"""A bundle's README, which is a ready model card for the Hub."""
+
+import yaml
+
+from lensport_exporter.model.source import Source
+from lensport_schemas.manifest import Manifest
+from lensport_schemas.reports import Check, Validation
+
+_CARD = """---
+{front}---
+
+# Jacobian lens for {model.repo_id}
+
+A lensport bundle: `{model.repo_id}` at revision `{model.revision}`
+as ONNX in {dtype}, with a Jacobian lens and a logit lens at {sites} sites. It holds the model's weights,
+so the model's licence applies to it.
+
+```sh
+lensport verify BUNDLE
+lensport serve BUNDLE --revision {model.revision}
+```
+
+`BUNDLE` is this folder, or `owner/repo@revision` on the Hub.
+
+## Lens
+
+| | |
+|---|---|
+| Estimator | {lens.estimator} |
+| Prompts | {prompts} |
+| Centering | {lens.centering.mode} |
+
+`fit-report.json` has the corpus and how well its halves agree.
+
+## Validation
+
+Measured against PyTorch with {runtime} on the CPU. Logit errors are in standard deviations of their row.
+
+| Check | Measured | Tolerance |
+|---|---|---|
+{checks}
+{limitations}"""
+
+
+def model_card(manifest: Manifest, validation: Validation, source: Source) -> str:
+    front = {
+        "library_name": "blah-jlens",
+        "base_model": source.name,
+        "license": source.license or "unknown",
+        "tags": ["interpretability", "jacobian-lens", "blah-evals", "evals.blah.dev"],
+    }
+    limitations = "".join(f"- {text}\n" for text in validation.known_limitations)
+    return _CARD.format(
+        front=yaml.safe_dump(front, sort_keys=False),
+        model=manifest.model,
+        lens=manifest.lens,
+        dtype=manifest.lensport.dtype,
+        sites=len(manifest.sites),
+        prompts=manifest.lens.n_prompts or "not recorded",
+        runtime=validation.runtime_version,
+        checks="\n".join(_row(check) for check in validation.tests if check.status != "skip"),
+        limitations=f"\n## Limitations\n\n{limitations}" if limitations else "",
+    )
+
+
+def _row(check: Check) -> str:
+    measured = ", ".join(f"{name} {value:g}" for name, value in check.measurements.items())
+    return f"| {check.name} | {measured} | {check.tolerance:g} |"

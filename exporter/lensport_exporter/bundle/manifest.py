@@ -1,0 +1,137 @@
+"""Describe a bundle in its manifest, and seal it with every file's hash."""
+
+from pathlib import Path
+
+import msgspec
+
+from lensport import fingerprints, layout
+from lensport.errors import InvalidRequest
+from lensport_exporter import atomic, versions
+from lensport_exporter.lens.lens import Lens
+from lensport_exporter.model.subject import Subject
+from lensport_exporter.model.tokenizer import Text
+from lensport_schemas import manifest as types
+from lensport_schemas.recipe import Recipe
+from lensport_schemas.requests import ChatMessage
+
+_ESTIMATORS = {
+    "future_integrated": ("gradients summed over present and later positions, averaged over sources", "all valid positions"),
+    "same_position": ("same-position gradients, separated by random signs", "the source position"),
+    None: ("not recorded in the imported lens", None),
+}
+
+
+def describe(
+    folder: Path, subject: Subject, recipe: Recipe, lens: Lens, states: list[types.State], unembedding_key: str
+) -> types.Manifest:
+    """The files now in `folder` are listed, but not yet hashed."""
+    source, text, width = subject.source, subject.text, subject.anatomy.width
+    vocabulary, rules = text.prompter.vocabulary, text.prompter.rules
+    tokenizer_fingerprint = fingerprints.of_bytes(text.tokenizer_json.encode())
+    chat = _chat(text)
+    adds_bos = text.prompter.prompt_ids("")[:1] == [text.reference.bos_token_id]
+    return types.Manifest(
+        model=types.ModelInfo(
+            repo_id=source.name,
+            revision=source.revision,
+            architecture=type(subject.anatomy.model).__name__,
+            weights_fingerprint=source.weights_fingerprint,
+            config_fingerprint=source.files["config.json"],
+            tokenizer_fingerprint=tokenizer_fingerprint,
+            chat_template_fingerprint=chat.template_fingerprint,
+            hf_files=source.files,
+        ),
+        tokenizer=types.TokenizerInfo(
+            kind=vocabulary.kind,
+            vocabulary_size=int(vocabulary.real.sum()),
+            byte_vocab=vocabulary.covers_all_bytes,
+            special_tokens=[vocabulary.text_of(token_id) for token_id in vocabulary.special_ids],
+            fingerprint=tokenizer_fingerprint,
+        ),
+        chat=chat,
+        sequence=types.SequenceInfo(bos_policy="a prompt starts with the BOS" if adds_bos else "no BOS is added"),
+        target_site=types.TargetSite(width=width),
+        sites=[_site(index, block, width, lens.centering is not None) for index, block in enumerate(lens.blocks)],
+        lens=_lens(lens),
+        validation=types.ValidationInfo(status="pass"),
+        lensport=types.Build(
+            recipe=recipe,
+            libraries=versions.versions(versions.EXPORT),
+            dtype=recipe.dtype,
+            context_length=subject.anatomy.context,
+            states=states,
+            text=rules,
+            unembedding_key=unembedding_key,
+            lens_origin=lens.origin,
+            files=dict.fromkeys(_names(folder), types.FileInfo("", 0)),
+        ),
+    )
+
+
+def seal(folder: Path, manifest: types.Manifest) -> str:
+    """Write the manifest with every file's hash, and its own. That last one is the bundle's digest."""
+    hashes = fingerprints.of_files(folder, _names(folder))
+    files = {name: types.FileInfo(found, (folder / name).stat().st_size) for name, found in hashes.items()}
+    build = msgspec.structs.replace(manifest.lensport, files=files)
+    atomic.write_json(folder / layout.MANIFEST, msgspec.structs.replace(manifest, lensport=build))
+    digest = fingerprints.of_file(folder / layout.MANIFEST)
+    (folder / layout.DIGEST).write_bytes(layout.digest_line(digest))
+    return digest
+
+
+def _names(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _site(index: int, block: int, width: int, centered: bool) -> types.Site:
+    mean_key = layout.source_mean_key(index) if centered else None
+    return types.Site(
+        id=types.site_id(block),
+        display_name=f"Block {block}",
+        order=block,
+        width=width,
+        parent_stage=f"decoder.block.{block:03d}",
+        transport=types.Transport(tensor_key=layout.transport_key(index), shape=(width, width), source_mean_key=mean_key),
+    )
+
+
+def _lens(lens: Lens) -> types.LensInfo:
+    fitting, (estimator, targets) = lens.report.fitting, _ESTIMATORS[lens.report.estimator_kind]
+    affine = types.CenteringInfo("affine", layout.TARGET_MEAN_KEY)
+    return types.LensInfo(
+        estimator=estimator,
+        estimator_kind=lens.report.estimator_kind,
+        centering=affine if lens.centering else types.CenteringInfo("none", None),
+        n_prompts=lens.n_prompts,
+        max_seq_len=fitting.max_seq_len if fitting else None,
+        skip_first_positions=fitting.skip_first_positions if fitting else None,
+        target_position_policy=targets,
+    )
+
+
+def _chat(text: Text) -> types.ChatInfo:
+    """Found by rendering small chats, since a template declares none of this."""
+    template, vocabulary, rules = text.prompter.template, text.prompter.vocabulary, text.prompter.rules
+    if template is None or text.chat_template is None:
+        return types.ChatInfo()
+
+    def rendered(*roles: str, generation_prompt: bool | None = False) -> str:
+        chat = [ChatMessage(role, f"said by {role}") for role in roles]
+        try:
+            return template.prompt(chat) if generation_prompt is None else template.render(chat, generation_prompt=generation_prompt)
+        except InvalidRequest:
+            return ""
+
+    closed, opened = rendered("user"), rendered("user", generation_prompt=True)
+    system = "said by system" in rendered("system", "user")
+    return types.ChatInfo(
+        template_fingerprint=fingerprints.of_bytes(text.chat_template.encode()),
+        supported_roles=["system"] * system + ["user", "assistant"],
+        system_message_policy="optional" if system else "unsupported",
+        beginning_of_sequence=rules.template_tokens.get("bos_token"),
+        generation_prompt=opened.removeprefix(closed) if opened.startswith(closed) else None,
+        end_of_turn_tokens=[vocabulary.text_of(i) for i in rules.eos_ids if vocabulary.is_real(i)],
+        conversation_end_token=rules.template_tokens.get("eos_token"),
+        thinking_mode="the template's default" if "enable_thinking" in text.chat_template else None,
+        assistant_prefill_supported=bool(rendered("user", "assistant", generation_prompt=None)),
+    )

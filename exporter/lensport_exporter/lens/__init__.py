@@ -1,0 +1,1 @@
+"""Lenses: fitted here, or read from other people's files."""

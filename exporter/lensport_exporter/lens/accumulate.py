@@ -1,0 +1,111 @@
+"""The long loop of a fit: rows of J, shared among the team, summed by the leader and saved as it goes."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lensport.errors import LensportError
+from lensport.terminal import note
+from lensport_exporter.lens.checkpoint import Checkpoint, Progress
+from lensport_exporter.lens.jacobian import PromptJacobian, random_signs
+from lensport_exporter.lens.team import Team
+from lensport_exporter.model.anatomy import Anatomy
+from lensport_exporter.progress import progress_bar
+
+_SHARE_OF_TIME_SAVING = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class _Band:
+    """Rows `first ..` of one prompt's J `[sites but the last, rows, width]`."""
+
+    prompt: int
+    first: int
+    rows: torch.Tensor
+    residual_sums: torch.Tensor
+
+
+def valid_positions(token_ids: list[int], skip: int) -> int:
+    return max(0, len(token_ids) - 1 - skip)
+
+
+def lead(anatomy: Anatomy, checkpoint: Checkpoint, team: Team, batch: int, folder: Path) -> None:
+    """Bring `checkpoint` to the end of its prompts. Ctrl-C saves it first; kill -9 loses only the last moments."""
+    progress, width = checkpoint.progress, anatomy.width
+    lengths = [valid_positions(ids, progress.identity.skip_first) for ids in progress.prompts]
+    done = width * sum(lengths[: progress.prompts_done]) + progress.rows_done * sum(lengths[progress.prompts_done :][:1])
+    due = 0.0
+    with progress_bar("Fitting", width * sum(lengths), done) as report, _deferred_interrupt() as interrupted:
+        for band in bands(anatomy, progress, team, batch):
+            _add(checkpoint, band, lengths[band.prompt])
+            done += band.rows.shape[1] * lengths[band.prompt]
+            start = time.monotonic()
+            if start >= due or interrupted.is_set():
+                checkpoint.save(folder)
+                due = start + (time.monotonic() - start) / _SHARE_OF_TIME_SAVING
+            report(done)
+            if interrupted.is_set():
+                note(f"The fit is saved in {folder}; run the same command to resume it")
+                raise KeyboardInterrupt
+    progress.prompts_done = len(lengths)
+    checkpoint.save(folder)
+
+
+def bands(anatomy: Anatomy, progress: Progress, team: Team, batch: int) -> Iterator[_Band]:
+    """All that `progress` still lacks. Each member computes its stripe of a band, and the leader gets the sum."""
+    identity, width = progress.identity, anatomy.width
+    first_row = progress.rows_done
+    for index in range(progress.prompts_done, len(progress.prompts)):
+        ids = progress.prompts[index]
+        if not (positions := valid_positions(ids, identity.skip_first)):
+            continue
+        signs = random_signs(identity.seed, index, width, positions) if identity.estimator == "same_position" else None
+        jacobian = PromptJacobian(anatomy, ids, blocks=identity.sites, skip=identity.skip_first, batch=batch, signs=signs)
+        for first in range(first_row, width, batch * team.size):
+            rows = torch.zeros(len(identity.sites) - 1, min(batch * team.size, width - first), width, device=team.device)
+            stripe = rows[:, team.rank * batch : (team.rank + 1) * batch]
+            if stripe.numel():
+                stripe.copy_(jacobian.rows(first + team.rank * batch, stripe.shape[1]))
+            team.sum_to_leader(rows)
+            yield _Band(index, first, rows.cpu(), jacobian.residual_sums)
+        first_row = 0
+        del jacobian
+
+
+def _add(checkpoint: Checkpoint, band: _Band, positions: int) -> None:
+    if not band.rows.isfinite().all():
+        raise LensportError(f"the Jacobian of prompt {band.prompt + 1} is not finite; fit in float32, or drop that prompt")
+    progress = checkpoint.progress
+    half, end = sum(progress.counts) % 2, band.first + band.rows.shape[1]
+    checkpoint.halves[half, :, band.first : end] += band.rows.numpy()
+    progress.prompts_done, progress.rows_done = band.prompt, end
+    if end == band.rows.shape[2]:
+        checkpoint.residual_sums += band.residual_sums.numpy()
+        progress.counts[half] += 1
+        progress.positions += positions
+        progress.prompts_done, progress.rows_done = band.prompt + 1, 0
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """A first Ctrl-C only sets the event, so that the sums are never caught half updated. A second is immediate."""
+    event = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield event
+        return
+
+    def defer(_number: int, _frame: object) -> None:
+        event.set()
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, defer)
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,1 @@
+"""A Hugging Face model: pinned, loaded, and taken apart by running it."""

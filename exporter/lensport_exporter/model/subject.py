@@ -1,0 +1,22 @@
+"""The model being fitted or exported, with all that is known about it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lensport_exporter.model.anatomy import Anatomy, dissect
+from lensport_exporter.model.source import Source, load_model
+from lensport_exporter.model.tokenizer import Text, load_text
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    source: Source
+    text: Text
+    anatomy: Anatomy
+
+
+def load_subject(source: Source, *, add_bos: bool, device: torch.device | None = None, dtype: str = "float32") -> Subject:
+    model = load_model(source, getattr(torch, dtype)).to(device)
+    text = load_text(source, model, add_bos=add_bos)
+    return Subject(source, text, dissect(model, text.prompter.rules.embedding_rows))

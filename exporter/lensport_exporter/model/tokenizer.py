@@ -1,0 +1,58 @@
+"""A model's tokenizer and chat template, in the forms that the runtime reads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import transformers
+
+from lensport.errors import LensportError, first_line
+from lensport.text.prompts import Prompter
+from lensport_exporter.model.source import Source, UnsupportedModel
+from lensport_schemas.manifest import TextRules
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """`reference` is transformers' own tokenizer, which `prompter` must agree with."""
+
+    reference: Any
+    tokenizer_json: str
+    chat_template: str | None
+    prompter: Prompter
+
+
+def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        # transformers rebuilds many tokenizers, so its own may differ from the repository's tokenizer.json.
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # As for weights, the failures have no common type.
+        raise UnsupportedModel(f"it has no tokenizer that `tokenizers` can run: {first_line(error)}") from error
+    if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
+        raise UnsupportedModel("it has no tokenizer files")
+    if add_bos and tokenizer.bos_token_id is None:
+        raise LensportError("--add-bos was given, but this model's tokenizer has no BOS token")
+    backend.no_truncation()
+    backend.no_padding()
+    template = tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    rows = min(len(embedding.weight) for embedding in embeddings if embedding is not None)
+    rules = TextRules(
+        added_bos_id=tokenizer.bos_token_id if add_bos else None,
+        eos_ids=_eos_ids(tokenizer, model),
+        embedding_rows=max(i for i in backend.get_vocab().values() if i < rows) + 1,
+        template_tokens={k: v for k, v in sorted(tokenizer.special_tokens_map.items()) if isinstance(v, str)},
+    )
+    tokenizer_json = backend.to_str()
+    try:
+        return Text(tokenizer, tokenizer_json, template, Prompter(tokenizer_json, template, rules))
+    except jinja2.TemplateError as error:
+        raise UnsupportedModel(f"its chat template does not compile: {first_line(error)}") from error
+
+
+def _eos_ids(tokenizer: Any, model: Any) -> list[int]:
+    configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return sorted({token_id for token_id in ids if token_id is not None})

@@ -1,0 +1,41 @@
+"""A progress bar with a time estimate on a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+from lensport.terminal import note
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+@contextmanager
+def progress_bar(title: str, total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the amount done so far."""
+    console = Console(stderr=True)
+    if not shown:
+        yield lambda _: None
+    elif console.is_terminal:
+        with progress.Progress(console=console, speed_estimate_period=600) as bar:
+            task = bar.add_task(title, total=total, completed=done)
+            yield lambda amount: bar.update(task, completed=amount)
+    else:
+        yield _lines(title, total, done)
+
+
+def _lines(title: str, total: int, first: int) -> Callable[[int], None]:
+    start = due = time.monotonic()
+
+    def report(done: int) -> None:
+        nonlocal due
+        now = time.monotonic()
+        if done > first and (now >= due or done == total):
+            left = timedelta(seconds=round((now - start) * (total - done) / (done - first)))
+            note(f"{title}: {done / total:.0%}, about {left} left")
+            due = now + _SECONDS_BETWEEN_LINES
+
+    return report

@@ -1,0 +1,52 @@
+"""A recipe from the command line, a TOML file or a bundle's manifest, and the form that a manifest records."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lensport import layout
+from lensport.bundle import read_manifest
+from lensport.errors import LensportError
+from lensport_schemas.recipe import FitSettings, Recipe
+
+
+def read_recipe(source: str, options: dict[str, Any], fit_options: dict[str, Any]) -> Recipe:
+    """`source` is a model, a recipe or a manifest. Options that are not None overrule it."""
+    path = Path(source)
+    if path.name == layout.MANIFEST:
+        base = msgspec.to_builtins(read_manifest(path.parent)[0].lensport.recipe)
+    elif path.suffix == ".toml":
+        base = _read_toml(path)
+    else:
+        base = {"model": source}
+    base |= {name: value for name, value in options.items() if value is not None}
+    base["fit"] = base.get("fit", {}) | {name: value for name, value in fit_options.items() if value is not None}
+    try:
+        return msgspec.convert(base, Recipe)
+    except msgspec.ValidationError as error:
+        raise LensportError(f"bad setting for {source}: {error}") from error
+
+
+def recorded(recipe: Recipe, model: str, revision: str, lens: str | None, fit: FitSettings) -> Recipe:
+    """Pinned, and with bare names for local files, so that a manifest tells nothing of the machine."""
+    fit = msgspec.structs.replace(fit, corpus=fit.corpus and Path(fit.corpus).name)
+    return msgspec.structs.replace(recipe, model=model, revision=revision, lens=lens, fit=fit)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    """A path in a recipe is relative to the recipe, wherever such a file exists."""
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise LensportError(f"{path} is not UTF-8, which TOML requires") from error
+    except tomllib.TOMLDecodeError as error:
+        raise LensportError(f"{path} is not valid TOML: {error}") from error
+    fit = content.setdefault("fit", {})
+    if not isinstance(fit, dict):
+        raise LensportError(f"{path}: `fit` must be a table")
+    for table, key in ((content, "model"), (content, "lens"), (fit, "corpus")):
+        if isinstance(table.get(key), str) and (path.parent / table[key]).exists():
+            table[key] = str(path.parent / table[key])
+    return content

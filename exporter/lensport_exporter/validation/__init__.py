@@ -1,0 +1,1 @@
+"""Hold a bundle, run by the real runtime, against PyTorch."""

@@ -1,0 +1,83 @@
+"""What PyTorch computes on a probe text: the independent side of every comparison."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lensport.errors import LensportError
+from lensport_exporter.lens.lens import Lens
+from lensport_exporter.model.anatomy import Anatomy
+from lensport_exporter.model.subject import Subject
+from lensport_exporter.validation.precision import Float64, float16
+from lensport_schemas.recipe import Precision
+
+_PROBE = (
+    "The lighthouse keeper counted 1,247 ships that winter, and wrote each name in a green ledger. "
+    "def area(r): return 3.14 * r ** 2\nLe phare est éteint depuis mardi; nobody in the harbour could say why."
+)
+GOLDEN_LENGTH = 32
+_LONGEST_WINDOW_RUN = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """`residuals` are `[blocks, length, width]`; the others are at `positions` only.
+
+    `half` is None for a float32 bundle, and `half_peak` is the largest size of any half-precision value.
+    """
+
+    token_ids: list[int]
+    positions: list[int]
+    residuals: Tensor
+    model_logits: Tensor
+    exact: Tensor
+    half: Tensor | None
+    half_peak: float
+
+
+@torch.no_grad()
+def run_reference(subject: Subject, dtype: Precision) -> Reference:
+    anatomy, token_ids = subject.anatomy, probe_ids(subject)
+    ids, end = torch.tensor([token_ids]), min(GOLDEN_LENGTH, len(token_ids))
+    positions = sorted({0, min(5, end - 1), min(7, end - 1), end // 2, end - 1, len(token_ids) - 1})
+    residuals = torch.cat(anatomy.residuals(ids))
+    if not residuals.isfinite().all():
+        raise LensportError("this model's residuals are not finite in PyTorch")
+    logits = anatomy.model(input_ids=ids, use_cache=False).logits[0, positions, : len(anatomy.head.weight)]
+    with Float64():
+        exact = torch.cat(anatomy.residuals(ids))[:, positions]
+    half, peaks = None, [0.0]
+    if dtype == "float16":
+        with float16(anatomy) as peaks:
+            half = torch.cat(anatomy.residuals(ids))[:, positions]
+        peaks.append(float(torch.stack(torch.aminmax(anatomy.head.weight)).abs().max()))
+    return Reference(token_ids, positions, residuals, logits, exact, half, max(peaks))
+
+
+def probe_ids(subject: Subject) -> list[int]:
+    """Long enough to pass the smallest sliding window, unless that would take too long."""
+    anatomy, vocabulary = subject.anatomy, subject.text.prompter.vocabulary
+    windows = [layer.window for layer in anatomy.attention if layer.window and layer.window <= _LONGEST_WINDOW_RUN]
+    length = min(anatomy.context, max(41, min(windows, default=0) + 17))
+    ids = [i for i in subject.text.prompter.prompt_ids(_PROBE) if vocabulary.is_real(i)]
+    if len(set(ids)) < 8:
+        ids = np.random.default_rng(0).choice(np.flatnonzero(vocabulary.real), length).tolist()
+    return (ids * length)[:length]
+
+
+def lens_logits(anatomy: Anatomy, lens: Lens, residuals: Tensor) -> Tensor:
+    """From one position's `[blocks, width]` to `[sites * modes, vocabulary]`, the Jacobian lens first."""
+    rows = []
+    for block in lens.blocks:
+        last = block == anatomy.depth - 1
+        projected = residuals[block] if last else torch.from_numpy(lens.project(block, residuals[block].numpy()))
+        rows += [projected, residuals[block]]
+    return anatomy.head(torch.stack(rows))
+
+
+def deviation(ours: Tensor, theirs: Tensor) -> float:
+    """The largest error in any row, over that row's standard deviation. Infinite if anything is not finite."""
+    error = (ours - theirs).abs().amax(-1) / theirs.std(-1).clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf, torch.inf).max())

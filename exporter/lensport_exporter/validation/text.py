@@ -1,0 +1,75 @@
+"""The runtime's tokenizer and chat template against transformers'."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tokenizers import Tokenizer
+
+from lensport import layout
+from lensport.text.prompts import Prompter
+from lensport_exporter.model.subject import Subject
+from lensport_exporter.validation.check import check
+from lensport_schemas.reports import Check
+from lensport_schemas.requests import ChatMessage
+
+_TEXTS = (
+    "Hello, world!",
+    "  leading, double  and trailing spaces ",
+    "In 2024, 1234567 + 89.5 = 1,234,656.5",
+    "def f(x):\n    return x\t# tab\r\n\n",
+    "naïve café, Ελληνικά, 日本語, العربية \U0001f980\u2028",
+    "",
+)
+_CHATS = (
+    [("user", "Hi {{ there }}")],
+    [("system", "Be brief."), ("user", "What is 2 + 2?")],
+    [("user", "One"), ("assistant", "Two"), ("user", " Three\n")],
+    [("user", "Name a colour."), ("assistant", "The colour is")],
+    [("user", "Name a colour."), ("assistant", "It is ")],
+)
+
+
+def tokenizer_parity(subject: Subject, prompter: Prompter) -> Check:
+    reference, bos = subject.text.reference, prompter.rules.added_bos_id
+    texts, wrong = [*_TEXTS, *(f"a{token}b" for token in prompter.rules.template_tokens.values())], 0
+    for text in texts:
+        ids = reference(text)["input_ids"]
+        wrong += prompter.prompt_ids(text) != ([bos, *ids] if bos is not None and ids[:1] != [bos] else ids)
+    return check("tokenizer_parity", 0, {"mismatches": wrong}, texts=len(texts))
+
+
+def chat_parity(subject: Subject, prompter: Prompter) -> Check:
+    """A chat that the template refuses must be refused on both sides."""
+    if prompter.template is None:
+        return Check(name="chat_parity", status="skip", measurements={}, tolerance=None)
+    wrong = 0
+    for chat in _CHATS:
+        prefill = chat[-1][0] == "assistant"
+        theirs = partial(
+            subject.text.reference.apply_chat_template,
+            [{"role": role, "content": content} for role, content in chat],
+            add_generation_prompt=not prefill,
+            continue_final_message=prefill,
+            return_dict=False,
+        )
+        wrong += _ids_or_none(theirs) != _ids_or_none(partial(prompter.chat_ids, [ChatMessage(*turn) for turn in chat]))
+    return check("chat_parity", 0, {"mismatches": wrong}, chats=len(_CHATS))
+
+
+def tokenizer_limitations(subject: Subject) -> list[str]:
+    path = subject.source.folder / layout.TOKENIZER
+    if not path.is_file():
+        return []
+    published, reference = Tokenizer.from_file(str(path)), subject.text.reference
+    published.no_padding()
+    published.no_truncation()
+    if all(published.encode(text).ids == reference(text)["input_ids"] for text in _TEXTS):
+        return []
+    return ["transformers splits some text differently from the model's own tokenizer.json; the bundle follows transformers."]
+
+
+def _ids_or_none(encode: Callable[[], list[int]]) -> list[int] | None:
+    try:
+        return list(encode())
+    except Exception:  # A template can refuse a chat in any way.
+        return None

@@ -1,0 +1,10 @@
+"""The libraries whose versions can change a lens or a bundle."""
+
+from importlib import metadata
+
+FIT = ("lensport", "numpy", "tokenizers", "torch", "transformers")
+EXPORT = (*FIT, "jinja2", "onnx", "onnx-ir", "onnxscript")
+
+
+def versions(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: metadata.version(name) for name in sorted(names)}

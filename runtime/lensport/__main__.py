@@ -1,0 +1,3 @@
+from lensport.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Runs a bundle under ONNX Runtime: jobs in, readouts out."""

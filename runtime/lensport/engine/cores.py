@@ -1,0 +1,23 @@
+"""How many threads a product should use. ONNX Runtime would count the host's cores, not a container's."""
+
+import os
+from pathlib import Path
+
+
+def usable_cores(system: Path = Path("/sys")) -> int:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # Two hyperthreads share one core's arithmetic units.
+    cores = len({_read(system / f"devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    group = system / "fs/cgroup"
+    limit = _read(group / "cpu.max") or " ".join(_read(group / f"cpu/cpu.cfs_{x}_us") for x in ("quota", "period"))
+    quota, _, period = limit.partition(" ")
+    if quota.isdigit() and period.isdigit():
+        cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

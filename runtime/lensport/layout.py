@@ -1,0 +1,43 @@
+"""The names of a bundle's files, and of the tensors that the runtime reads from them."""
+
+MANIFEST = "lens-manifest.json"
+DIGEST = "lens-manifest.sha256"
+
+DECODER = "decoder.onnx"
+READOUT = "readout.onnx"
+SCREEN = "screen.onnx"
+RESIZE = "resize.onnx"
+
+DECODER_WEIGHTS = "decoder.safetensors"
+EMBEDDINGS = "embeddings.safetensors"
+SCREEN_WEIGHTS = "screen.safetensors"
+TRANSPORTS = "transports.safetensors"
+
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+
+FIT_REPORT = "fit-report.json"
+FIT_PROMPTS = "fit-prompts.jsonl"
+VALIDATION = "validation.json"
+GOLDEN = "fixtures/golden.json"
+MODEL_CARD = "README.md"
+
+REQUIRED = (DECODER, READOUT, RESIZE, DECODER_WEIGHTS, EMBEDDINGS, TRANSPORTS, TOKENIZER, GOLDEN)
+
+EMBEDDING_KEY = "embedding"
+UNEMBEDDING_MEAN_KEY = "unembedding.mean"
+TARGET_MEAN_KEY = "mean.target"
+
+
+def transport_key(site: int) -> str:
+    """Numbered by index in the manifest's `sites`, which is the block's only when every block is a site."""
+    return f"transport.{site:04d}"
+
+
+def source_mean_key(site: int) -> str:
+    return f"mean.source.{site:04d}"
+
+
+def digest_line(fingerprint: str) -> bytes:
+    """The digest file's content, as `sha256sum` writes it."""
+    return f"{fingerprint.removeprefix('sha256:')}  {MANIFEST}\n".encode()

@@ -1,0 +1,23 @@
+"""What one request may ask for."""
+
+from dataclasses import dataclass
+
+from lensport.errors import LensportError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """`max_context` is a ceiling: the model's own context applies where it is shorter."""
+
+    max_body_bytes: int = 4 * 2**20
+    max_json_depth: int = 32
+    max_context: int = 8192
+    max_chat_messages: int = 256
+    max_top_k: int = 256
+    max_pins: int = 256
+    max_interventions: int = 16
+
+    def __post_init__(self) -> None:
+        for name in Limits.__dataclass_fields__:
+            if getattr(self, name) < (0 if name in ("max_pins", "max_interventions") else 1):
+                raise LensportError(f"{name} can't be {getattr(self, name)}")

@@ -1,0 +1,43 @@
+"""A safetensors file as read-only arrays over one memory map, with each tensor's place in the file.
+
+The safetensors library copies what it reads and hides the offsets, and ONNX external data needs both kept.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "BOOL": "?"}
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._bytes = np.memmap(path, np.uint8, "r")
+        start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
+        header = json.loads(self._bytes[8:start].tobytes())
+        self.metadata: dict[str, str] = header.pop("__metadata__", {})
+        self.extents = {
+            name: Extent(np.dtype(DTYPES[entry["dtype"]]), tuple(entry["shape"]), start + entry["data_offsets"][0])
+            for name, entry in header.items()
+        }
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        extent = self.extents[name]
+        return np.ndarray(extent.shape, extent.dtype, self._bytes, extent.offset)

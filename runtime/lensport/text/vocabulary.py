@@ -1,0 +1,105 @@
+"""A tokenizer's tokens as exact bytes, and which of them are real, special or words."""
+
+import json
+import re
+import unicodedata
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from lensport.errors import InvalidRequest, LensportError
+
+_VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN_BYTES = [byte for byte in range(256) if byte not in _VISIBLE_BYTES]
+# Byte-level BPE spells a visible byte as itself, and the others as U+0100 onwards.
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(256 + index): byte for index, byte in enumerate(_HIDDEN_BYTES)
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    """A real token has both text and an embedding row, so its id is below `rows`."""
+
+    def __init__(self, tokenizer_json: str, rows: int) -> None:
+        self._tokenizer = Tokenizer.from_str(tokenizer_json)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._steps = _decoder_steps(self._tokenizer.decoder)
+        self.kind = _kind_of(self._steps)
+        self.rows = rows
+
+    @property
+    def covers_all_bytes(self) -> bool:
+        return bool(self._steps & {"ByteLevel", "ByteFallback"})
+
+    @property
+    def special_ids(self) -> list[int]:
+        return sorted(token_id for token_id, token in self._added.items() if token.special)
+
+    def is_real(self, token_id: int) -> bool:
+        return token_id < self.rows and self._tokenizer.id_to_token(token_id) is not None
+
+    @cached_property
+    def real(self) -> NDArray[np.bool_]:
+        """`[rows]`"""
+        return np.array([self.is_real(token_id) for token_id in range(self.rows)])
+
+    @cached_property
+    def words(self) -> NDArray[np.bool_]:
+        """`[rows]`: whole UTF-8 with a letter or number in it, and not special."""
+        special = set(self.special_ids)
+        return np.array([self.is_real(i) and i not in special and self._is_word(i) for i in range(self.rows)])
+
+    def bytes_of(self, token_id: int) -> bytes:
+        added = self._added.get(token_id)
+        piece: str = added.content if added else self._tokenizer.id_to_token(token_id)
+        # Gemma lists runs of spaces both as pieces and as added tokens, and they mean spaces.
+        if self.kind == "sentencepiece" and (not added or self._tokenizer.model.token_to_id(piece) is not None):
+            fallback = _FALLBACK_BYTE.fullmatch(piece) if self.covers_all_bytes else None
+            return bytes.fromhex(fallback[1]) if fallback else piece.replace("\u2581", " ").encode()
+        if self.kind == "byte-level-bpe" and not added and all(c in _BYTE_OF for c in piece):
+            return bytes(_BYTE_OF[c] for c in piece)
+        return piece.encode()
+
+    def text_of(self, *token_ids: int) -> str:
+        """Decoded from all the bytes together, so a character split over tokens comes out whole."""
+        return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")
+
+    def encode(self, text: str, *, special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            surrogate = f"U+{ord(text[error.start]):04X}"
+            raise InvalidRequest(f"the text has a lone surrogate, {surrogate}, which is no character") from None
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)
+        return list(encoding.ids)
+
+    def _is_word(self, token_id: int) -> bool:
+        try:
+            text = self.bytes_of(token_id).decode()
+        except UnicodeDecodeError:
+            return False
+        return any(unicodedata.category(c)[0] in "LN" for c in text)
+
+
+def _decoder_steps(decoder: Any) -> set[str]:
+    if decoder is None:
+        return set()
+    description = json.loads(decoder.__getstate__())
+    return {step["type"] for step in description.get("decoders", [description])}
+
+
+def _kind_of(steps: set[str]) -> str:
+    if "ByteLevel" in steps:
+        return "byte-level-bpe"
+    if steps & {"Metaspace", "Replace", "ByteFallback"}:
+        return "sentencepiece"
+    if steps <= {"Fuse"}:
+        return "plain"
+    raise LensportError(f"a {'+'.join(sorted(steps))} tokenizer's tokens have no exact bytes, which the protocol needs")

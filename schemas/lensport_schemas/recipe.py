@@ -1,0 +1,43 @@
+"""Everything that decides a bundle's bytes: a `RECIPE.toml`, and the same again in the manifest."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from lensport_schemas.requests import Natural, Positive
+
+Estimator = Literal["future_integrated", "same_position"]
+Centering = Literal["none", "affine"]
+Precision = Literal["float32", "float16"]
+FitPrecision = Literal["float32", "bfloat16"]
+CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "parquet"]
+
+
+class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """`corpus` None samples prompts from the model; `sites` are block indices, None for all."""
+
+    corpus: str | None = None
+    corpus_format: CorpusFormat = "auto"
+    column: str | None = None
+    prompts: Positive = 16
+    max_seq_len: Annotated[int, Meta(ge=2)] = 128
+    skip_first: Natural = 16
+    seed: Natural = 0
+    sites: list[Natural] | None = None
+    estimator: Estimator = "future_integrated"
+    centering: Centering = "none"
+    device: str = "auto"
+    dtype: FitPrecision = "float32"
+    batch_size: Positive | None = None
+    threads: Positive | None = None
+
+
+class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """With a `lens`, nothing is fitted."""
+
+    model: str
+    revision: str | None = None
+    dtype: Precision = "float32"
+    add_bos: bool = False
+    lens: str | None = None
+    fit: FitSettings = field(default_factory=FitSettings)
