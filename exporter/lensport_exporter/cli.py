@@ -22,7 +22,9 @@ def _fit_option(text: str, default: object = False, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Fit", show_default=default is not False and str(default), **options)
 
 
-Model = Annotated[str, typer.Argument(help="A Hub id, a model's folder, a RECIPE.toml or a bundle's lens-manifest.json.")]
+Model = Annotated[
+    str, typer.Argument(help="A Hub id, a model's folder, a RECIPE.toml or a bundle's lens-manifest.json.")
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit; it is pinned to a commit.")]
 AddBos = Annotated[bool | None, typer.Option("--add-bos", help="Start prompts with the BOS, if the tokenizer doesn't.")]
 Corpus = Annotated[str | None, _fit_option("Text, JSON Lines, JSON, CSV or Parquet.", "sampled from the model")]
@@ -51,9 +53,12 @@ def export(
     out: Annotated[Path, typer.Option(help="The bundle's folder.")],
     revision: Revision = None,
     lens: Annotated[
-        str | None, typer.Option(help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia.")
+        str | None,
+        typer.Option(help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia."),
     ] = None,
-    dtype: Annotated[Precision | None, typer.Option(help="Of the weights; float16 is for CUDA.", show_default="float32")] = None,
+    dtype: Annotated[
+        Precision | None, typer.Option(help="Of the weights; float16 is for CUDA.", show_default="float32")
+    ] = None,
     add_bos: AddBos = None,
     corpus: Corpus = None,
     corpus_format: Format = None,

@@ -119,7 +119,9 @@ def _with_fitted_lens(recipe: Recipe, folder: Path, fit_folder: Path) -> tuple[_
         lens = _fit_on_device(subject, order, fit_folder, team, add_bos=recipe.add_bos)
     fitting, source = lens.report.fitting, subject.source
     assert fitting is not None
-    used = msgspec.structs.replace(recipe.fit, device=fitting.device, batch_size=fitting.batch_size, threads=fitting.threads)
+    used = msgspec.structs.replace(
+        recipe.fit, device=fitting.device, batch_size=fitting.batch_size, threads=fitting.threads
+    )
     build.recipe = recorded(recipe, source.name, source.revision, None, used)
     return build, lens
 
@@ -140,10 +142,14 @@ def _require_replaceable(out: Path) -> None:
     try:
         listed = {*read_manifest(out)[0].lensport.files, layout.MANIFEST, layout.DIGEST}
     except BadBundle as error:
-        raise LensportError(f"{out} exists and is not a bundle that this lensport can replace; choose another --out") from error
+        raise LensportError(
+            f"{out} exists and is not a bundle that this lensport can replace; choose another --out"
+        ) from error
     found = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()}
     if others := sorted(found - listed):
-        raise LensportError(f"{out} holds {others[0]}, which is not part of its bundle and would be lost; move it first")
+        raise LensportError(
+            f"{out} holds {others[0]}, which is not part of its bundle and would be lost; move it first"
+        )
 
 
 def _set_threads(settings: FitSettings) -> None:

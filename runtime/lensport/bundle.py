@@ -102,7 +102,9 @@ def _refuse_newer(path: Path, data: bytes) -> None:
     except (ValueError, KeyError, TypeError, RecursionError):
         return
     if version > BUNDLE_FORMAT:
-        raise BadBundle(f"{path} has bundle format {version}, and this lensport reads up to {BUNDLE_FORMAT}; upgrade it")
+        raise BadBundle(
+            f"{path} has bundle format {version}, and this lensport reads up to {BUNDLE_FORMAT}; upgrade it"
+        )
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:
@@ -118,7 +120,9 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
         if not path.is_file():
             raise BadBundle(f"{path} is missing")
         if (size := path.stat().st_size) != info.size:
-            raise BadBundle(f"{path} is {'truncated' if size < info.size else 'damaged'}: {size} bytes, not {info.size}")
+            raise BadBundle(
+                f"{path} is {'truncated' if size < info.size else 'damaged'}: {size} bytes, not {info.size}"
+            )
     for name, found in fingerprints.of_files(folder, files).items():
         if found != files[name].fingerprint:
             raise BadBundle(f"{folder / name} is damaged: its hash is not the manifest's")

@@ -40,6 +40,14 @@ class BadBundle(LensportError):
     code = "fingerprint_mismatch"
 
 
+def error_of(code: str, message: str) -> LensportError:
+    """The error that a server's `error` line stands for."""
+    kinds = {kind.code: kind for kind in (InvalidRequest, UnsupportedSite, Unauthorized, Unavailable, BadBundle)}
+    error = kinds.get(code, LensportError)(message)
+    error.code = code
+    return error
+
+
 def brief(value: object, limit: int = 80) -> str:
     """A user's value, quoted and cut to a length that suits a message."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)

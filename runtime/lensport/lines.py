@@ -73,7 +73,9 @@ class Lines:
         for offset, token_id in enumerate(positions.token_ids):
             position = positions.first + offset
             rows = [self._row(reading, offset * count + lens, plan.pinned_ids) for lens in range(count) if reading]
-            results = ",".join(f'{{"mode":"{mode}","site":"{site}",{rows[lens]}}}' for site, mode, lens in planned.cells)
+            results = ",".join(
+                f'{{"mode":"{mode}","site":"{site}",{rows[lens]}}}' for site, mode, lens in planned.cells
+            )
             generated = "true" if position >= len(plan.token_ids) else "false"
             head = f'"kind":"token","position":{position},{self._fields(token_id)},"generated":{generated}'
             yield f'{{{head},"results":[{results}]}}\n'.encode()

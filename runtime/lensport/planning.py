@@ -32,7 +32,11 @@ class Planner:
         self.context = min(limits.max_context, bundle.manifest.lensport.context_length)
 
     def plan(self, request: AnalyzeRequest) -> Planned:
-        limits, pins, interventions = self._limits, request.pinned_token_ids or [], request.interventions or []
+        limits, pins, interventions = (
+            self._limits,
+            request.pinned_token_ids or [],
+            request.interventions or [],
+        )
         if request.top_k > limits.max_top_k:
             raise InvalidRequest(f"top_k {request.top_k} is over the limit of {limits.max_top_k} (max_top_k)")
         if not math.isfinite(request.temperature):
@@ -64,7 +68,9 @@ class Planner:
     def _token_ids(self, request: AnalyzeRequest) -> list[int]:
         given = [name for name in ("prompt", "chat", "input_token_ids") if getattr(request, name) is not None]
         if len(given) != 1:
-            raise InvalidRequest(f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(given) or 'none'}")
+            raise InvalidRequest(
+                f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(given) or 'none'}"
+            )
         if request.prompt is not None:
             ids = self._bundle.prompter.prompt_ids(request.prompt, self.context)
         elif request.chat is not None:
@@ -102,8 +108,12 @@ class Planner:
         self._require_real([intervention.token_id, *other], "an intervention")
         _within(intervention.positions or [], self.context, "an intervention's positions", "max_context")
         if isinstance(intervention, Steer) and not abs(intervention.strength) <= _STRONGEST_STEER:
-            raise InvalidRequest(f"strength {intervention.strength:g} is over the limit of {_STRONGEST_STEER:g} in size")
-        return edits_of(self._bundle, intervention, [self._site_index[s] for s in self._known_sites(intervention.sites)])
+            raise InvalidRequest(
+                f"strength {intervention.strength:g} is over the limit of {_STRONGEST_STEER:g} in size"
+            )
+        return edits_of(
+            self._bundle, intervention, [self._site_index[s] for s in self._known_sites(intervention.sites)]
+        )
 
 
 def _within(items: Sized, limit: int, name: str, setting: str) -> None:

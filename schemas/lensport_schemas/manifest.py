@@ -48,11 +48,11 @@ class TokenizerInfo(_Record, frozen=True, kw_only=True):
 
 class ChatInfo(_Record, frozen=True, kw_only=True):
     template_fingerprint: Fingerprint | None = None
-    supported_roles: list[str] = []  # noqa: RUF012
+    supported_roles: list[str] = []
     system_message_policy: str | None = None
     beginning_of_sequence: str | None = None
     generation_prompt: str | None = None
-    end_of_turn_tokens: list[str] = []  # noqa: RUF012
+    end_of_turn_tokens: list[str] = []
     conversation_end_token: str | None = None
     thinking_mode: str | None = None
     assistant_prefill_supported: bool = False

@@ -15,14 +15,22 @@ from lensport_schemas.recipe import Recipe
 from lensport_schemas.requests import ChatMessage
 
 _ESTIMATORS = {
-    "future_integrated": ("gradients summed over present and later positions, averaged over sources", "all valid positions"),
+    "future_integrated": (
+        "gradients summed over present and later positions, averaged over sources",
+        "all valid positions",
+    ),
     "same_position": ("same-position gradients, separated by random signs", "the source position"),
     None: ("not recorded in the imported lens", None),
 }
 
 
 def describe(
-    folder: Path, subject: Subject, recipe: Recipe, lens: Lens, states: list[types.State], unembedding_key: str
+    folder: Path,
+    subject: Subject,
+    recipe: Recipe,
+    lens: Lens,
+    states: list[types.State],
+    unembedding_key: str,
 ) -> types.Manifest:
     """The files now in `folder` are listed, but not yet hashed."""
     source, text, width = subject.source, subject.text, subject.anatomy.width
@@ -91,7 +99,9 @@ def _site(index: int, block: int, width: int, centered: bool) -> types.Site:
         order=block,
         width=width,
         parent_stage=f"decoder.block.{block:03d}",
-        transport=types.Transport(tensor_key=layout.transport_key(index), shape=(width, width), source_mean_key=mean_key),
+        transport=types.Transport(
+            tensor_key=layout.transport_key(index), shape=(width, width), source_mean_key=mean_key
+        ),
     )
 
 
@@ -118,7 +128,11 @@ def _chat(text: Text) -> types.ChatInfo:
     def rendered(*roles: str, generation_prompt: bool | None = False) -> str:
         chat = [ChatMessage(role, f"said by {role}") for role in roles]
         try:
-            return template.prompt(chat) if generation_prompt is None else template.render(chat, generation_prompt=generation_prompt)
+            return (
+                template.prompt(chat)
+                if generation_prompt is None
+                else template.render(chat, generation_prompt=generation_prompt)
+            )
         except InvalidRequest:
             return ""
 

@@ -84,7 +84,10 @@ class Draft:
     def save(self, path: Path) -> None:
         """The safetensors files that it points into must already lie beside `path`."""
         model = helper.make_model(
-            self.graph, ir_version=_IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)], producer_name="lensport"
+            self.graph,
+            ir_version=_IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="lensport",
         )
         extents = {file: TensorFile(path.parent / file).extents for file in set(self._external.values())}
         for key, file in self._external.items():

@@ -25,7 +25,10 @@ def write_readout(folder: Path, head: StoredHead) -> None:
 
 def _top(draft: Draft, logits: str, head: StoredHead) -> None:
     k = draft.input("top_k", INT64, [1])
-    words_only, any_words_only = draft.input("words_only", BOOL, ["rows"]), draft.input("any_words_only", BOOL, [])
+    words_only, any_words_only = (
+        draft.input("words_only", BOOL, ["rows"]),
+        draft.input("any_words_only", BOOL, []),
+    )
     filtered, plain = draft.subgraph("words"), draft.subgraph("all")
     hidden = filtered.And(filtered.Unsqueeze(words_only, [1]), ~head.words)
     # Each branch has its own TopK, since a branch that only passed the logits on would copy them.

@@ -57,6 +57,8 @@ def _symbolic(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
     half = cos.shape[-1] // 2
     angles, attributes = [cos[..., :half], sin[..., :half]], {"rotary_embedding_dim": 2 * half}
     return tuple(
-        torch.onnx.ops.symbolic("RotaryEmbedding", [x, *angles], {**attributes}, dtype=x.dtype, shape=x.shape, version=OPSET)
+        torch.onnx.ops.symbolic(
+            "RotaryEmbedding", [x, *angles], {**attributes}, dtype=x.dtype, shape=x.shape, version=OPSET
+        )
         for x in (query, key)
     )

@@ -72,7 +72,9 @@ def _candidates(draft: Draft, normed: str, count: str, words_only: str) -> tuple
     def bound(integers: str, unit: str, slack: str) -> str:
         return draft.Add(draft.Mul(draft.Cast(integers, to=FLOAT), unit), slack)
 
-    group_bounds, groups = draft.node("TopK", bound(draft.ReduceMax(scores, [2], keepdims=0), unit, slack), count, outputs=2)
+    group_bounds, groups = draft.node(
+        "TopK", bound(draft.ReduceMax(scores, [2], keepdims=0), unit, slack), count, outputs=2
+    )
     chosen = draft.GatherND(scores, draft.Unsqueeze(groups, [2]), batch_dims=1)
     per_group = (draft.Unsqueeze(draft.GatherElements(x, groups, axis=1), [2]) for x in (unit, slack))
     ids = draft.Flatten(draft.Gather(_stored(draft, "ids"), groups))

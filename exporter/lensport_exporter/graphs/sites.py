@@ -3,13 +3,14 @@
 import numpy as np
 
 from lensport import layout
-from lensport_exporter.graphs.draft import BOOL, FLOAT, INT64, Draft
+from lensport_exporter.graphs.draft import BOOL, FLOAT, INT64, Draft, Shape
 from lensport_exporter.lens.lens import Lens
 
 
 class Sites:
     def __init__(self, draft: Draft, lens: Lens, width: int) -> None:
-        self._draft, self._lens, self._width = draft, lens, width
+        self._draft, self._lens = draft, lens
+        self._shape: Shape = ["batch", "tokens", width]
         self._residuals: list[str] = []
         draft.input("project", BOOL, [])
         draft.input("edit_vectors", FLOAT, ["edits", 7, width])
@@ -27,7 +28,7 @@ class Sites:
         return edited
 
     def finish(self) -> None:
-        draft, shape = self._draft, ["batch", "tokens", self._width]
+        draft, shape = self._draft, self._shape
         projecting, skipping = draft.subgraph("project"), draft.subgraph("skip")
         projected = [self._project(projecting, site) for site in range(len(self._residuals) - 1)]
         projecting.output(None, _stack(projecting, [*projected, self._residuals[-1]]), FLOAT, [None, *shape])
@@ -48,8 +49,12 @@ class Sites:
 
     def _edit_round(self, site: int) -> Draft:
         """`h + (A h + B twin)^T W + norm(h) u`, with `[A; B; W; u]` the edit chosen for each token."""
-        body, shape = self._draft.subgraph("edit"), ["batch", "tokens", self._width]
-        number, going, h = body.input(None, INT64, []), body.input(None, BOOL, []), body.input(None, FLOAT, shape)
+        body, shape = self._draft.subgraph("edit"), self._shape
+        number, going, h = (
+            body.input(None, INT64, []),
+            body.input(None, BOOL, []),
+            body.input(None, FLOAT, shape),
+        )
         chosen = body.Gather("edit_vectors", body.Gather(body.Gather("edit_index", number), site))
         own, twin, write, push = body.node("Split", chosen, np.array([2, 2, 2, 1]), outputs=4, axis=2)
         column, twin_column = body.Unsqueeze(h, [3]), body.Unsqueeze(body.Gather(h, "edit_twins"), [3])

@@ -106,7 +106,9 @@ def _export(anatomy: Anatomy) -> onnx_ir.Model:
 
 
 def _placeholder(op: str, index: int, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    return torch.onnx.ops.symbolic(f"{DOMAIN}::{op}", inputs, {"index": index}, dtype=torch.float32, shape=shape, version=1)
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{op}", inputs, {"index": index}, dtype=torch.float32, shape=shape, version=1
+    )
 
 
 def _tensor_of(value: onnx_ir.Value) -> Tensor:

@@ -39,7 +39,9 @@ def lead(anatomy: Anatomy, checkpoint: Checkpoint, team: Team, batch: int, folde
     """Bring `checkpoint` to the end of its prompts. Ctrl-C saves it first; kill -9 loses only the last moments."""
     progress, width = checkpoint.progress, anatomy.width
     lengths = [valid_positions(ids, progress.identity.skip_first) for ids in progress.prompts]
-    done = width * sum(lengths[: progress.prompts_done]) + progress.rows_done * sum(lengths[progress.prompts_done :][:1])
+    done = width * sum(lengths[: progress.prompts_done]) + progress.rows_done * sum(
+        lengths[progress.prompts_done :][:1]
+    )
     due = 0.0
     with progress_bar("Fitting", width * sum(lengths), done) as report, _deferred_interrupt() as interrupted:
         for band in bands(anatomy, progress, team, batch):
@@ -66,9 +68,13 @@ def bands(anatomy: Anatomy, progress: Progress, team: Team, batch: int) -> Itera
         if not (positions := valid_positions(ids, identity.skip_first)):
             continue
         signs = random_signs(identity.seed, index, width, positions) if identity.estimator == "same_position" else None
-        jacobian = PromptJacobian(anatomy, ids, blocks=identity.sites, skip=identity.skip_first, batch=batch, signs=signs)
+        jacobian = PromptJacobian(
+            anatomy, ids, blocks=identity.sites, skip=identity.skip_first, batch=batch, signs=signs
+        )
         for first in range(first_row, width, batch * team.size):
-            rows = torch.zeros(len(identity.sites) - 1, min(batch * team.size, width - first), width, device=team.device)
+            rows = torch.zeros(
+                len(identity.sites) - 1, min(batch * team.size, width - first), width, device=team.device
+            )
             stripe = rows[:, team.rank * batch : (team.rank + 1) * batch]
             if stripe.numel():
                 stripe.copy_(jacobian.rows(first + team.rank * batch, stripe.shape[1]))
@@ -80,7 +86,9 @@ def bands(anatomy: Anatomy, progress: Progress, team: Team, batch: int) -> Itera
 
 def _add(checkpoint: Checkpoint, band: _Band, positions: int) -> None:
     if not band.rows.isfinite().all():
-        raise LensportError(f"the Jacobian of prompt {band.prompt + 1} is not finite; fit in float32, or drop that prompt")
+        raise LensportError(
+            f"the Jacobian of prompt {band.prompt + 1} is not finite; fit in float32, or drop that prompt"
+        )
     progress = checkpoint.progress
     half, end = sum(progress.counts) % 2, band.first + band.rows.shape[1]
     checkpoint.halves[half, :, band.first : end] += band.rows.numpy()

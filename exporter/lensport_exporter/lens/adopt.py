@@ -47,8 +47,12 @@ def adopt_lens(located: Located, subject: Subject, sites: list[int] | None) -> L
         note(f"Warning: {text}")
     report = stored.report
     if report.fitting is not None:
-        report = msgspec.structs.replace(report, fitting=msgspec.structs.replace(report.fitting, sites=list(transports)))
-    origin = LensOrigin(source=located.source, fingerprint=fingerprints.of_file(stored.path), model_match=match, notes=notes)
+        report = msgspec.structs.replace(
+            report, fitting=msgspec.structs.replace(report.fitting, sites=list(transports))
+        )
+    origin = LensOrigin(
+        source=located.source, fingerprint=fingerprints.of_file(stored.path), model_match=match, notes=notes
+    )
     return Lens(transports, centering, stored.n_prompts, report, stored.prompts, origin)
 
 
@@ -61,7 +65,9 @@ def _check_tensors(stored: StoredLens, width: int) -> None:
     named += [] if stored.target_mean is None else [("the target mean", stored.target_mean, (width,))]
     for name, tensor, shape in named:
         if tensor.shape != shape:
-            raise LensportError(f"{stored.path}: {name} has shape {list(tensor.shape)}, but this model's width is {width}")
+            raise LensportError(
+                f"{stored.path}: {name} has shape {list(tensor.shape)}, but this model's width is {width}"
+            )
         if not tensor.isfinite().all():
             raise LensportError(f"{stored.path}: {name} has a non-finite entry (float16 overflows past 65,504)")
 
@@ -73,7 +79,9 @@ def _check_depth(stored: StoredLens, last: int) -> None:
     final = stored.transports[blocks[-1]]
     ends_in_identity = torch.allclose(final, torch.eye(len(final)), atol=1e-2)
     if blocks[-1] == last and not ends_in_identity:
-        raise LensportError(f"{stored.path}: J of block {last} is not the identity, so it is a deeper model's, and {depth}")
+        raise LensportError(
+            f"{stored.path}: J of block {last} is not the identity, so it is a deeper model's, and {depth}"
+        )
     if stored.path.suffix == ".safetensors" and blocks[-1] < last and (ends_in_identity or stored.numbered_by_site):
         if stored.numbered_by_site and blocks == list(range(last)) and not ends_in_identity:
             return
@@ -86,11 +94,13 @@ def _ends_early(stored: StoredLens, last: int) -> bool:
 
 def _model_match(stored: StoredLens, located: Located, subject: Subject) -> Literal["fingerprint", "name", "unchecked"]:
     source = subject.source
-    pairs = [(f, source.files[n]) for n, f in stored.model_files.items() if n.endswith(".safetensors") and n in source.files]
+    pairs = [
+        (f, source.files[n]) for n, f in stored.model_files.items() if n.endswith(".safetensors") and n in source.files
+    ]
     pairs += [(stored.weights_fingerprint, source.weights_fingerprint)] if stored.weights_fingerprint else []
     if any(theirs != ours for theirs, ours in pairs):
         raise LensportError(
-            f"{stored.path} was fitted on another model: {stored.model_name}'s weights fingerprint is not {source.name}'s"
+            f"{stored.path} was fitted on another model: {stored.model_name}'s weights are not {source.name}'s"
         )
     if pairs:
         return "fingerprint"

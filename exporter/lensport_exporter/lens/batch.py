@@ -19,6 +19,9 @@ def batch_that_fits(anatomy: Anatomy, first_block: int, length: int) -> int:
     if device.type == "cuda":
         tokens, budget = _CUDA_TOKENS, torch.cuda.mem_get_info(device)[0] // 2
     else:
-        tokens, budget = _CPU_TOKENS, _CPU_BYTES + sum(weight.nbytes for weight in anatomy.model.parameters()) // 2
+        tokens, budget = (
+            _CPU_TOKENS,
+            _CPU_BYTES + sum(weight.nbytes for weight in anatomy.model.parameters()) // 2,
+        )
     batch = max(1, min(tokens // length, int(budget // row_bytes), anatomy.width))
     return 1 << (batch.bit_length() - 1)

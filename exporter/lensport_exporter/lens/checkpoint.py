@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -89,7 +89,7 @@ class Checkpoint:
     def save(self, folder: Path) -> None:
         self.progress.checksum = self._checksum()
         with atomic.replacing(folder / CHECKPOINT) as file:
-            tensors = {"halves": self.halves, "residual_sums": self.residual_sums}
+            tensors: dict[str, NDArray[Any]] = {"halves": self.halves, "residual_sums": self.residual_sums}
             write_tensors(file, tensors, msgspec.json.encode(self.progress).decode())
 
     def require_identity(self, wanted: Identity, folder: Path) -> None:

@@ -44,7 +44,10 @@ def order_fit(settings: FitSettings, folder: Path) -> Order:
         raise LensportError(f"{folder} exists and is not a fit's folder; choose another --out")
     if settings.corpus is None:
         return Order(settings, None)
-    return Order(settings, read_corpus(Path(settings.corpus), settings.prompts, settings.corpus_format, settings.column))
+    return Order(
+        settings,
+        read_corpus(Path(settings.corpus), settings.prompts, settings.corpus_format, settings.column),
+    )
 
 
 def open_checkpoint(subject: Subject, order: Order, folder: Path) -> Checkpoint:
@@ -84,7 +87,9 @@ def fit_lens(subject: Subject, order: Order, folder: Path, team: Team) -> Lens |
             return None
         accumulate.lead(anatomy, held[0], team, batch, folder)
     except torch.OutOfMemoryError as error:
-        raise LensportError(f"out of memory at --batch-size {batch}; run again with less, and the fit resumes") from error
+        raise LensportError(
+            f"out of memory at --batch-size {batch}; run again with less, and the fit resumes"
+        ) from error
     lens = _lens_of(held[0], subject, settings, batch)
     write_lens(folder, lens)
     note(convergence.advice(lens.report.split_half_convergence, sum(progress.counts)))
@@ -97,7 +102,9 @@ def _identity(subject: Subject, order: Order) -> Identity:
         raise LensportError(f"--sites names block {beyond[0]}, but this model has blocks 0 to {depth - 1}")
     length = min(settings.max_seq_len, subject.anatomy.context)
     if length < settings.skip_first + 2:
-        raise LensportError(f"this model's context of {length} leaves no position after --skip-first {settings.skip_first}")
+        raise LensportError(
+            f"this model's context of {length} leaves no position after --skip-first {settings.skip_first}"
+        )
     return Identity(
         weights=subject.source.weights_fingerprint,
         config=subject.source.files["config.json"],
@@ -128,7 +135,9 @@ def _with_prompts(checkpoint: Checkpoint, subject: Subject, order: Order, folder
             raise LensportError(f"{order.settings.corpus}, prompt {number}: it has a token that the model can't embed")
     skipped = len(_skipped(prompts, skip))
     if skipped == len(prompts):
-        raise LensportError(f"{order.settings.corpus}: no prompt has the {skip + 2} tokens that --skip-first {skip} needs")
+        raise LensportError(
+            f"{order.settings.corpus}: no prompt has the {skip + 2} tokens that --skip-first {skip} needs"
+        )
     if skipped:
         note(f"Warning: skipping {skipped} of {len(prompts)} prompts, which have fewer than {skip + 2} tokens")
     checkpoint.adopt_prompts(prompts, folder)

@@ -50,7 +50,14 @@ def read_stored(path: Path) -> StoredLens:
         reader = _read_pt
     try:
         return reader(path)
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError, safetensors.SafetensorError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        IndexError,
+        safetensors.SafetensorError,
+    ) as error:
         raise LensportError(f"{path} is not a readable lens ({type(error).__name__}: {first_line(error)})") from error
 
 
@@ -82,7 +89,10 @@ def _read_pt(path: Path) -> StoredLens:
         matrices, count = content["jacobian_sum"], content["n_done"]
         if count < 1:
             raise LensportError(f"{path} is the checkpoint of a fit that finished no prompt")
-        divisor, notes = count, [f"{path.name} is the checkpoint of an unfinished fit, here averaged over its {count} prompts."]
+        divisor, notes = (
+            count,
+            [f"{path.name} is the checkpoint of an unfinished fit, here averaged over its {count} prompts."],
+        )
     ours = content.get("lensport", {})
     return StoredLens(
         path=path,

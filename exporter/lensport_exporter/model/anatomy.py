@@ -74,7 +74,9 @@ def dissect(model: Any, rows: int) -> Anatomy:
     except LensportError:
         raise
     except Exception as error:  # Whatever an unknown family does wrong, the user gets one line.
-        raise UnsupportedModel(f"{type(model).__name__} does not run as a plain decoder: {first_line(error)}") from error
+        raise UnsupportedModel(
+            f"{type(model).__name__} does not run as a plain decoder: {first_line(error)}"
+        ) from error
 
 
 def _dissect(model: Any, rows: int) -> Anatomy:

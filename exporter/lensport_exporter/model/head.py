@@ -31,9 +31,7 @@ class Head:
         return _finish(logits if self.bias is None else logits + self.bias, self.scale, self.softcap)
 
 
-def read_head(
-    model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Callable[[], Tensor], rows: int
-) -> Head:
+def read_head(model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Callable[[], Tensor], rows: int) -> Head:
     """`run` gives the model's logits. The head keeps only the first `rows` tokens."""
     module = model.get_output_embeddings()
     linear = as_linear(module) if module is not None else None

@@ -16,7 +16,9 @@ class Subject:
     anatomy: Anatomy
 
 
-def load_subject(source: Source, *, add_bos: bool, device: torch.device | None = None, dtype: str = "float32") -> Subject:
+def load_subject(
+    source: Source, *, add_bos: bool, device: torch.device | None = None, dtype: str = "float32"
+) -> Subject:
     model = load_model(source, getattr(torch, dtype)).to(device)
     text = load_text(source, model, add_bos=add_bos)
     return Subject(source, text, dissect(model, text.prompter.rules.embedding_rows))

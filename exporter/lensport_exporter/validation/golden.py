@@ -23,7 +23,14 @@ def golden_cases(subject: Subject, lens: Lens, reference: Reference) -> list[Gol
         shown = logits[:, torch.from_numpy(real)]
         top = shown.topk(min(_TOP, len(real))).values
         spread = [rounded(value, 4) for value in shown.std(-1).clamp(min=1e-30).tolist()]
-        positions.append(GoldenPosition(position=position, spread=spread, top_logits=_listed(top), pinned_logits=_listed(logits[:, pins])))
+        positions.append(
+            GoldenPosition(
+                position=position,
+                spread=spread,
+                top_logits=_listed(top),
+                pinned_logits=_listed(logits[:, pins]),
+            )
+        )
     return [
         GoldenCase(
             token_ids=ids,

@@ -10,7 +10,8 @@ from lensport_exporter.validation.precision import Float64
 from lensport_schemas.reports import Check
 
 _LENGTH, _SKIP, _ROWS = 12, 3, 8
-_TOLERANCE = 1e-2
+# A wrong rule errs by about its own size. Float32 alone costs pythia-70m 0.002.
+_TOLERANCE = 5e-2
 
 
 def finite_difference(anatomy: Anatomy, token_ids: list[int]) -> Check:

@@ -19,10 +19,10 @@ from lensport_exporter.validation.check import check, rounded
 from lensport_exporter.validation.reference import Reference, deviation, lens_logits
 from lensport_schemas.reports import Check
 
-_FLOOR = 2e-3
+_FLOOR, _LOOSEST = 2e-3, 1.0
 # Two roundings of one computation differ by up to twice the noise, and other text may be noisier than the probe.
-_FLOAT32_MARGIN, _FLOAT16_MARGIN = 8, 4
-_USELESS = 1.0
+_MARGIN = 8
+_MOST_NOISE = 0.4
 _HALF_MAX = 65504.0
 _STEPS = 12
 
@@ -33,9 +33,16 @@ class Parity:
     checks: list[Check]
 
 
+@dataclass(frozen=True, slots=True)
+class _Noise:
+    logit_tolerance: float
+    residual_tolerance: float
+    checks: list[Check]
+
+
 def measure_parity(graphs: Graphs, subject: Subject, lens: Lens, reference: Reference) -> Parity:
     noise = _noise(subject, lens, reference)
-    tolerance, length = noise.tolerance, len(reference.token_ids)
+    tolerance, length = noise.logit_tolerance, len(reference.token_ids)
     whole = _decode(graphs, reference.token_ids, [])
     chunked = _decode(graphs, reference.token_ids, [1, 4, length // 2, length - 3])
     stepwise = _decode(graphs, reference.token_ids, [1, 2, 3, *range(length - _STEPS, length)])
@@ -44,32 +51,39 @@ def measure_parity(graphs: Graphs, subject: Subject, lens: Lens, reference: Refe
     splits = {"chunked": _relative(chunked, whole), "stepwise": _relative(stepwise, whole)}
     checks = [
         *noise.checks,
-        check("residual_parity", tolerance, {"relative_error": residual_error}, tokens=length),
-        check("whole_chunked_stepwise", tolerance, splits),
+        check("residual_parity", noise.residual_tolerance, {"relative_error": residual_error}, tokens=length),
+        check("whole_chunked_stepwise", noise.residual_tolerance, splits),
         _orientation(lens, residuals, projections),
         _logit_parity(graphs, subject, lens, reference, stepwise, tolerance),
     ]
     return Parity(tolerance, checks)
 
 
-def _noise(subject: Subject, lens: Lens, reference: Reference) -> Parity:
-    """How far rounding alone moves PyTorch's own logits: float32 against float64, and float16 against float32."""
-    anatomy, real = subject.anatomy, subject.text.prompter.vocabulary.real
-    single = half = 0.0
-    for index, position in enumerate(reference.positions):
-        logits = lens_logits(anatomy, lens, reference.residuals[:, position])[:, real]
-        single = max(single, deviation(logits, lens_logits(anatomy, lens, reference.exact[:, index])[:, real]))
-        if reference.half is not None:
-            half = max(half, deviation(lens_logits(anatomy, lens, reference.half[:, index])[:, real], logits))
-    if reference.half_peak > _HALF_MAX:
-        raise LensportError("this model's activations overflow float16 in PyTorch; export it as float32")
-    checks = [check("float32_noise", _USELESS / _FLOAT32_MARGIN, {"logit_error": single})]
+def _noise(subject: Subject, lens: Lens, reference: Reference) -> _Noise:
+    """How far rounding alone moves PyTorch's own results: float32 against float64, and float16 against float32."""
+    anatomy, real = subject.anatomy, torch.from_numpy(subject.text.prompter.vocabulary.real)
+    single = reference.residuals[:, reference.positions]
+
+    def logit_error(other: Tensor) -> float:
+        pairs = zip(single.unbind(1), other.unbind(1), strict=True)
+        return max(deviation(*(lens_logits(anatomy, lens, x)[:, real] for x in pair)) for pair in pairs)
+
+    logits, residuals = logit_error(reference.exact), _relative(single, reference.exact)
+    checks = [check("float32_noise", _MOST_NOISE, {"logit_error": logits}, residual_error=residuals)]
     if reference.half is not None:
-        if half > _USELESS / _FLOAT16_MARGIN:
-            raise LensportError(f"float16 moves this model's logits by {half:.2g} standard deviations; export it as float32")
-        limit = _USELESS / _FLOAT16_MARGIN
-        checks.append(check("float16_agreement", limit, {"logit_error": half}, largest_value=reference.half_peak))
-    return Parity(rounded(max(_FLOOR, _FLOAT32_MARGIN * single, _FLOAT16_MARGIN * half), 2), checks)
+        if reference.half_peak > _HALF_MAX:
+            raise LensportError("this model's activations overflow float16 in PyTorch; export it as float32")
+        if (half := logit_error(reference.half)) > _MOST_NOISE:
+            raise LensportError(
+                f"float16 moves this model's logits by {half:.2g} standard deviations; export it as float32"
+            )
+        checks.append(check("float16_agreement", _MOST_NOISE, {"logit_error": half}, largest_value=reference.half_peak))
+        logits, residuals = max(logits, half), max(residuals, _relative(reference.half, single))
+    return _Noise(_tolerance(logits), _tolerance(residuals), checks)
+
+
+def _tolerance(noise: float) -> float:
+    return rounded(min(max(_FLOOR, _MARGIN * noise), _LOOSEST), 2)
 
 
 def _decode(graphs: Graphs, token_ids: list[int], cuts: Sequence[int]) -> Tensor:
@@ -93,9 +107,11 @@ def _orientation(lens: Lens, residuals: Tensor, projections: Tensor) -> Check:
     return check("matrix_orientation", 1e-3, {"relative_error": error}, if_transposed=transposed)
 
 
-def _logit_parity(graphs: Graphs, subject: Subject, lens: Lens, reference: Reference, states: Tensor, tolerance: float) -> Check:
+def _logit_parity(
+    graphs: Graphs, subject: Subject, lens: Lens, reference: Reference, states: Tensor, tolerance: float
+) -> Check:
     """Over the whole vocabulary. The last site is held against the model's own logits too."""
-    real, rows = subject.text.prompter.vocabulary.real, np.array(all_lenses(len(lens.blocks)), np.int64)
+    real, rows = torch.from_numpy(subject.text.prompter.vocabulary.real), np.array(all_lenses(len(lens.blocks)), np.int64)
     at_sites = at_head = 0.0
     for index, position in enumerate(reference.positions):
         buffer = graphs.device.upload(states[:, position].contiguous().numpy())

@@ -51,7 +51,12 @@ class Validator:
             device="cpu",
             dtype=self._dtype,
             known_limitations=self._limitations(lens),
-            tests=[*checks, *parity.checks, self._gradient, check("golden_replay", parity.tolerance, {"logit_error": error})],
+            tests=[
+                *checks,
+                *parity.checks,
+                self._gradient,
+                check("golden_replay", parity.tolerance, {"logit_error": error}),
+            ],
         )
         (bundle.folder / layout.GOLDEN).parent.mkdir(exist_ok=True)
         (bundle.folder / layout.GOLDEN).write_bytes(msgspec.json.encode(golden) + b"\n")
@@ -62,5 +67,7 @@ class Validator:
         anatomy, length = self._subject.anatomy, len(self._reference.token_ids)
         found = [*anatomy.limitations, *text.tokenizer_limitations(self._subject), *lens.origin.notes]
         for window in sorted({layer.window for layer in anatomy.attention if layer.window and layer.window >= length}):
-            found.append(f"The window of {window} tokens was read from the model's mask; validation ran {length} tokens.")
+            found.append(
+                f"The window of {window} tokens was read from the model's mask; validation ran {length} tokens."
+            )
         return found

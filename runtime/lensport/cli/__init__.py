@@ -1,29 +1,52 @@
 """The `lensport` command. Other packages add subcommands through the `lensport.commands` entry points."""
 
+import os
 import sys
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from lensport.cli.analyze import analyze
+from lensport.cli.checks import check, verify
+from lensport.cli.evaluate import evaluate
+from lensport.cli.serve import serve
 from lensport.errors import LensportError
 from lensport.terminal import note
 
 
 def create_cli() -> typer.Typer:
-    cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, callback=_root)
+    cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, callback=_root, invoke_without_command=True)
     for entry in metadata.entry_points(group="lensport.commands"):
         cli.command(entry.name)(entry.load())
+    cli.command()(serve)
+    cli.command()(analyze)
+    cli.command()(verify)
+    cli.command("eval")(evaluate)
+    cli.command()(check)
     return cli
 
 
 def main() -> None:
+    """A user's mistake is one line on stderr and a non-zero exit."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        sys.exit(create_cli()(standalone_mode=False))
-    except (LensportError, OSError) as error:
-        note(f"lensport: {error}")
+        sys.exit(create_cli()(prog_name="lensport", standalone_mode=False))
+    except (LensportError, OSError, MemoryError) as error:
+        note(f"lensport: {str(error) or 'out of memory'}")
         sys.exit(1)
+    except typer.TyperException as error:
+        note(f"lensport: {getattr(error, 'format_message', error.__str__)()} (see --help)")
+        sys.exit(2)
 
 
-def _root() -> None:
-    pass
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Export a language model with its Jacobian lens to ONNX, and stream what every layer holds."""
+    if version or context.invoked_subcommand is None:
+        print(metadata.version("lensport") if version else context.get_help())
+        raise typer.Exit

@@ -38,7 +38,11 @@ class States:
 class Decoder:
     def __init__(self, device: Device, session: Any, bundle: Bundle) -> None:
         self._device, self._session = device, session
-        self._states, self._sites, self._width = bundle.manifest.lensport.states, len(bundle.sites), bundle.width
+        self._states, self._sites, self._width = (
+            bundle.manifest.lensport.states,
+            len(bundle.sites),
+            bundle.width,
+        )
         self._binding = session.io_binding()
         self._bound_serial = -1
         self._unedited_shape: tuple[int, ...] | None = None

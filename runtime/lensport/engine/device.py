@@ -25,7 +25,9 @@ def onnx_runtime() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise LensportError("ONNX Runtime is missing: pip install 'lensport[cpu]', or 'lensport[gpu]' for CUDA") from error
+        raise LensportError(
+            "ONNX Runtime is missing: pip install 'lensport[cpu]', or 'lensport[gpu]' for CUDA"
+        ) from error
     return onnxruntime
 
 
@@ -85,7 +87,9 @@ class Device:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         return options
 
-    def session(self, path: Path, shared: Mapping[str, Any] = {}, *, pack: bool = True, threads: int | None = None) -> Any:
+    def session(
+        self, path: Path, shared: Mapping[str, Any] = {}, *, pack: bool = True, threads: int | None = None
+    ) -> Any:
         """`shared` initializers are used in place of the graph's own. Packing copies a weight for speed."""
         options = self.session_options(threads)
         options.add_session_config_entry("session.disable_prepacking", "0" if pack else "1")
@@ -104,7 +108,11 @@ class Device:
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Buffer:
         if self.name == "cpu":
             return Buffer(self.ort.OrtValue.ortvalue_from_numpy(np.empty(shape, dtype)), dtype, tuple(shape))
-        return Buffer(self.ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, "cuda"), dtype, tuple(shape))
+        return Buffer(
+            self.ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, "cuda"),
+            dtype,
+            tuple(shape),
+        )
 
     def upload(self, array: NDArray[Any]) -> Buffer:
         """On the CPU the array's own memory is used."""
@@ -124,7 +132,9 @@ class Device:
         return None
 
 
-def run_to_host(session: Any, inputs: Mapping[str, NDArray[Any] | Buffer], outputs: Sequence[str]) -> list[NDArray[Any]]:
+def run_to_host(
+    session: Any, inputs: Mapping[str, NDArray[Any] | Buffer], outputs: Sequence[str]
+) -> list[NDArray[Any]]:
     binding = session.io_binding()
     for name, value in inputs.items():
         if isinstance(value, Buffer):

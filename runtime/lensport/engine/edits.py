@@ -47,7 +47,10 @@ def edit_inputs(edits: Sequence[Sequence[Edit]], positions: NDArray[np.int64], s
     """`edits` has a list for each row of `positions`. A row's twin, if it needs one, is the next row."""
     flat = [(row, edit) for row, row_edits in enumerate(edits) for edit in row_edits]
     rounds = max(Counter((row, edit.site) for row, edit in flat).values(), default=0)
-    index, twins = np.zeros((rounds, sites, *positions.shape), np.int64), np.arange(len(positions), dtype=np.int64)
+    index, twins = (
+        np.zeros((rounds, sites, *positions.shape), np.int64),
+        np.arange(len(positions), dtype=np.int64),
+    )
     used: Counter[tuple[int, int]] = Counter()
     for number, (row, edit) in enumerate(flat, 1):
         where = positions[row] > 0 if edit.positions is None else np.isin(positions[row], edit.positions)
@@ -69,7 +72,11 @@ def _vectors(bundle: Bundle, intervention: Intervention, site: int) -> NDArray[n
     else:
         pair = np.stack([direction, _direction(bundle, site, intervention.with_token_id)])
         coordinates = np.linalg.pinv(pair.T, rcond=1e-6)
-        vectors[_OWN:_TWIN], vectors[_TWIN:_WRITE], vectors[_WRITE:_PUSH] = -coordinates, coordinates[::-1], pair
+        vectors[_OWN:_TWIN], vectors[_TWIN:_WRITE], vectors[_WRITE:_PUSH] = (
+            -coordinates,
+            coordinates[::-1],
+            pair,
+        )
     return vectors.astype(np.float32)
 
 

@@ -23,10 +23,16 @@ class Engine:
     full for `stall_timeout` seconds is dropped.
     """
 
-    def __init__(self, bundle: Bundle, graphs: Graphs, *, max_running: int = 8, stall_timeout: float | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, graphs: Graphs, *, max_running: int = 8, stall_timeout: float | None = None
+    ) -> None:
         self.bundle, self.graphs = bundle, graphs
         self.steps = self.positions = 0
-        self._turns, self._max_running, self._stall_timeout = Turns(graphs, bundle), max_running, stall_timeout
+        self._turns, self._max_running, self._stall_timeout = (
+            Turns(graphs, bundle),
+            max_running,
+            stall_timeout,
+        )
         self._waiting: deque[Job] = deque()
         self._running: list[Run] = []
         self._lock, self._wake = threading.Lock(), threading.Event()

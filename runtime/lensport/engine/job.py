@@ -25,7 +25,8 @@ FinishReason = Literal["stop", "length"]
 class Plan:
     """A checked request. `lenses` index the decoder's states; see `lens_index`.
 
-    `forced` tokens are fed in place of generated ones, and `keep_states` hands out the decoder's states too.
+    `forced` tokens are fed in place of generated ones, `keep_states` hands out the decoder's states too, and
+    with `last_only`, a prompt is read at its last position alone.
     """
 
     token_ids: list[int]
@@ -40,6 +41,7 @@ class Plan:
     edits: tuple[Edit, ...] = ()
     forced: tuple[int, ...] = ()
     keep_states: bool = False
+    last_only: bool = False
 
     @property
     def rows(self) -> int:
@@ -74,6 +76,7 @@ class Job:
         self.plan = plan
         self.finish_reason: FinishReason | None = None
         self.last_taken = time.monotonic()
+        self.positions = 0
         self._reader_left, self._wake_engine = reader_left, wake_engine
         self._changed = threading.Condition()
         self._queue: deque[Positions] = deque()
@@ -82,8 +85,12 @@ class Job:
         self._cancelled = False
 
     @property
+    def reader_left(self) -> bool:
+        return self._reader_left()
+
+    @property
     def abandoned(self) -> bool:
-        return self._cancelled or self._reader_left()
+        return self._cancelled or self.reader_left
 
     @property
     def full(self) -> bool:
@@ -98,6 +105,7 @@ class Job:
             if not self._queue:
                 self.last_taken = time.monotonic()
             self._queue.append(positions)
+            self.positions += len(positions.token_ids)
             self._queued_bytes += positions.size
             self._changed.notify()
 
@@ -108,7 +116,9 @@ class Job:
                 self._queue.clear()
                 self.finish_reason = None
             if not self.ended:
-                self.finish_reason, self._error = (None, outcome) if isinstance(outcome, LensportError) else (outcome, None)
+                self.finish_reason, self._error = (
+                    (None, outcome) if isinstance(outcome, LensportError) else (outcome, None)
+                )
             self._changed.notify()
 
     def cancel(self) -> None:

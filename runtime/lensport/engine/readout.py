@@ -9,8 +9,16 @@ from numpy.typing import NDArray
 
 from lensport.engine.device import Buffer, run_to_host
 
-Ints, Floats = NDArray[np.int64], NDArray[np.float32]
-_DENSE_OUTPUTS = ("top_ids", "top_logits", "pinned_logits", "pinned_ranks", "log_normalizers", "sample_logits")
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+_DENSE_OUTPUTS = (
+    "top_ids",
+    "top_logits",
+    "pinned_logits",
+    "pinned_ranks",
+    "log_normalizers",
+    "sample_logits",
+)
 _SCREEN_GROUP = 32
 _LARGEST_SCREENED_K = 64
 _SPARE_CANDIDATES = 32
@@ -68,7 +76,11 @@ class Readout:
     def _screened(self, states: Buffer, queries: list[Query]) -> list[Reading]:
         rows, words_only = _joined(queries)
         k = max(query.top_k for query in queries)
-        constant = {"states": states, "top_k": np.array([k], np.int64), "candidates": np.array([_candidates(k)], np.int64)}
+        constant: dict[str, Ints | Buffer] = {
+            "states": states,
+            "top_k": np.array([k], np.int64),
+            "candidates": np.array([_candidates(k)], np.int64),
+        }
         parts = [
             run_to_host(
                 self._screen_session,

@@ -103,15 +103,16 @@ class Turns:
 
     def _ask(self, run: Run, states: States, length: int, queries: list[Query]) -> _Asked:
         plan, row, last_site = run.plan, run.seat.first_row, self._sites - 1
-        lenses = None
-        if plan.lenses:
+        lenses, at_end = None, run.done + length == len(run.token_ids)
+        tokens = np.arange(length - 1 if plan.last_only else 0, length)
+        if plan.lenses and (at_end or not plan.last_only):
             lenses = len(queries)
-            rows = states.index(run.lenses, row, np.arange(length))
+            rows = states.index(run.lenses, row, tokens)
             queries.append(Query(rows, plan.top_k, plan.words_only, plan.pinned_ids, plan.logprobs))
-        if run.finish_reason or run.done + length < len(run.token_ids):
+        if run.finish_reason or not at_end:
             return _Asked(lenses, None, 0)
         if last_site in plan.lenses and not plan.words_only and not plan.temperature:
-            return _Asked(lenses, lenses, (length - 1) * len(plan.lenses) + plan.lenses.index(last_site))
+            return _Asked(lenses, lenses, (len(tokens) - 1) * len(plan.lenses) + plan.lenses.index(last_site))
         rows = states.index(np.array([last_site]), row, np.array([length - 1]))
         queries.append(Query(rows, 1, whole=plan.temperature > 0))
         return _Asked(lenses, len(queries) - 1, 0)

@@ -1,0 +1,13 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+from lensport.engine.device import Provider
+
+BundleArgument = Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")]
+ProviderOption = Annotated[
+    Provider,
+    typer.Option(envvar="LENSPORT_PROVIDER", help="auto takes CUDA where it works; cuda never falls back."),
+]

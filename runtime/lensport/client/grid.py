@@ -1,0 +1,75 @@
+"""A finished analysis, as arrays and as a page."""
+
+import html
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from lensport.viewer import page
+from lensport_schemas.messages import Done, Meta, Token
+
+
+@dataclass(frozen=True, repr=False)
+class Grid:
+    """Arrays are `[positions, sites, modes, k or pins]`, in the order of `meta.sites` and `meta.modes`.
+
+    Where an entry is missing, ids are -1 and floats are NaN. In a notebook it draws itself.
+    """
+
+    request: dict[str, Any]
+    meta: Meta
+    tokens: list[Token]
+    done: Done
+
+    @property
+    def completion(self) -> str:
+        return self.done.completion
+
+    @cached_property
+    def token_ids(self) -> NDArray[np.int64]:
+        return np.array([token.id for token in self.tokens], np.int64)
+
+    @cached_property
+    def top_ids(self) -> NDArray[np.int64]:
+        return self._array("top", "id", np.int64(-1))
+
+    @cached_property
+    def top_logits(self) -> NDArray[np.float32]:
+        return self._array("top", "logit", np.float32("nan"))
+
+    @cached_property
+    def top_logprobs(self) -> NDArray[np.float32]:
+        """NaN unless the request asked for `logprobs`."""
+        return self._array("top", "logprob", np.float32("nan"))
+
+    @cached_property
+    def pinned_logits(self) -> NDArray[np.float32]:
+        return self._array("pinned", "logit", np.float32("nan"))
+
+    @cached_property
+    def pinned_ranks(self) -> NDArray[np.int64]:
+        return self._array("pinned", "rank", np.int64(-1))
+
+    def html(self, names: dict[int, str] | None = None) -> str:
+        """The viewer with this result inside, as one page that opens offline. `names` label pinned ids."""
+        messages = msgspec.to_builtins([self.meta, *self.tokens, self.done])
+        return page({"request": self.request, "messages": messages, "names": names or {}})
+
+    def __repr__(self) -> str:
+        shape = f"{len(self.tokens)} positions, {len(self.meta.sites)} sites, modes {self.meta.modes}"
+        return f"Grid({self.meta.model_repo!r}, {shape}, completion={self.completion!r})"
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts allow-downloads" style="width:100%;height:640px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
+
+    def _array(self, part: str, field: str, missing: np.generic) -> NDArray[Any]:
+        rows = [getattr(result, part) or [] for token in self.tokens for result in token.results]
+        array = np.full((len(rows), max(map(len, rows), default=0)), missing)
+        for target, entries in zip(array, rows, strict=True):
+            target[: len(entries)] = [missing if (value := getattr(e, field)) is None else value for e in entries]
+        return array.reshape(len(self.tokens), len(self.meta.sites), len(self.meta.modes), array.shape[1])

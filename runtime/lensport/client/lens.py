@@ -1,0 +1,179 @@
+"""`lensport.open`, and the lens that it gives."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from lensport.bundle import open_bundle
+from lensport.client.analysis import Analysis
+from lensport.client.local import NO_LIMITS, Local
+from lensport.client.remote import Remote
+from lensport.engine.device import Provider
+from lensport.errors import BadBundle, InvalidRequest, LensportError, brief
+from lensport.service import start_service
+from lensport_schemas.messages import PromptToken
+from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
+
+Chat = Sequence[ChatMessage | Mapping[str, str]]
+Interventions = Sequence[Intervention | Mapping[str, Any]]
+_LOCAL_JOBS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Activations:
+    """`residuals` are block outputs, and `projections` are those carried by J: `[positions, sites, width]`."""
+
+    token_ids: NDArray[np.int64]
+    sites: list[str]
+    residuals: NDArray[np.float32]
+    projections: NDArray[np.float32]
+
+
+class Lens:
+    """A bundle or a server, from `lensport.open`. Threads may share it, and their requests are batched."""
+
+    def __init__(self, backend: Local | Remote) -> None:
+        self._backend = backend
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return self._backend.manifest()
+
+    @property
+    def sites(self) -> list[str]:
+        return [site["id"] for site in self.manifest["sites"]]
+
+    def analyze(
+        self,
+        prompt: str | None = None,
+        *,
+        chat: Chat | None = None,
+        input_token_ids: Sequence[int] | None = None,
+        max_new_tokens: int = 64,
+        temperature: float = 0,
+        seed: int | None = None,
+        top_k: int = 8,
+        modes: Sequence[Mode] = MODES,
+        sites: Sequence[str] | None = None,
+        filter_non_word_tokens: bool = False,
+        pinned_token_ids: Sequence[int] | None = None,
+        logprobs: bool = False,
+        interventions: Interventions | None = None,
+    ) -> Analysis:
+        """Read a prompt and generate. The arguments are the protocol's request fields."""
+        body = _body(
+            prompt=prompt,
+            chat=chat,
+            input_token_ids=input_token_ids,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            seed=seed,
+            top_k=top_k,
+            modes=modes,
+            sites=sites,
+            filter_non_word_tokens=filter_non_word_tokens,
+            pinned_token_ids=pinned_token_ids,
+            logprobs=logprobs,
+            interventions=interventions,
+        )
+        return Analysis(json.loads(body), self._backend.lines(body))
+
+    def activations(
+        self,
+        prompt: str | None = None,
+        *,
+        chat: Chat | None = None,
+        input_token_ids: Sequence[int] | None = None,
+        interventions: Interventions | None = None,
+    ) -> Activations:
+        """The raw vectors at every site and position of the input. Only a local bundle has them."""
+        if not isinstance(self._backend, Local):
+            raise LensportError("a server does not send activations; open the bundle itself")
+        body = _body(prompt=prompt, chat=chat, input_token_ids=input_token_ids, interventions=interventions)
+        token_ids, states = self._backend.states(body)
+        residuals, projections = np.split(states, 2, axis=1)
+        return Activations(np.array(token_ids, np.int64), self.sites, residuals, projections)
+
+    def tokenize(self, text: str) -> list[PromptToken]:
+        """With no special tokens added."""
+        return self._backend.tokenize(text)
+
+    def token_id(self, text: str) -> int:
+        """The id of text that is one token. Inside a sentence, most words start with a space."""
+        tokens = self.tokenize(text)
+        # SentencePiece puts a space before any text, which doubles one that is already there.
+        exact = [t for t in tokens if t.text == text and "".join(t.text for t in tokens) == f" {text}"]
+        if len(exact or tokens) != 1:
+            raise InvalidRequest(f"{brief(text)} is not one token but {brief([token.text for token in tokens], 200)}")
+        return (exact or tokens)[0].id
+
+    def close(self) -> None:
+        self._backend.close()
+
+
+def open(
+    source: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    digest: str | None = None,
+    token: str | None = None,
+    provider: Provider = "auto",
+    threads: int | None = None,
+    screening: bool = True,
+) -> Lens:
+    """Open a bundle's folder, a Hub `repo@revision`, or a server's URL.
+
+    `revision` (the model's commit) and `digest` refuse any other bundle. `token`, or else `LENSPORT_TOKEN`,
+    is for a server. The other options are for a bundle.
+    """
+    if not str(source).startswith(("http://", "https://")):
+        bundle = open_bundle(source, revision=revision, digest=digest)
+        service = start_service(
+            bundle,
+            NO_LIMITS,
+            provider=provider,
+            threads=threads,
+            screening=screening,
+            max_running=_LOCAL_JOBS,
+        )
+        return Lens(Local(service))
+    lens = Lens(Remote(str(source), token or os.environ.get("LENSPORT_TOKEN")))
+    serving = lens.manifest.get("lensport", {}).get("serving") or {}
+    for pinned, found in (
+        (revision, lens.manifest.get("model", {}).get("revision")),
+        (digest, serving.get("digest")),
+    ):
+        if pinned is not None and pinned.removeprefix("sha256:") != str(found).removeprefix("sha256:"):
+            raise BadBundle(f"{source} serves {found}, not the pinned {brief(pinned)}")
+    return lens
+
+
+def _body(**fields: object) -> bytes:
+    return json.dumps({name: value for name, value in fields.items() if value is not None}, default=_plain).encode()
+
+
+def _plain(value: object) -> object:
+    """What `json` does not know, in a form that it does."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(value, enc_hook=_plain)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    raise InvalidRequest(f"{brief(value)} can't be sent as JSON")

@@ -1,0 +1,73 @@
+"""A `blah-lens-http/1` server, over HTTP."""
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx2
+import msgspec
+
+from lensport.errors import LensportError, Unavailable, brief, error_of, first_line
+from lensport.server import openapi
+from lensport_schemas.messages import Error, PromptToken, Tokenized
+
+# A server sends a blank line after 10 s of silence, so this much means that it is gone.
+_SILENCE_SECONDS = 120
+
+
+class Remote:
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url = url.rstrip("/")
+        headers = {b"Authorization": f"Bearer {token.strip()}".encode()} if token else {}
+        self._client = httpx2.Client(headers=headers, timeout=httpx2.Timeout(_SILENCE_SECONDS, connect=10))
+
+    @contextmanager
+    def request(self, path: str, body: bytes | None = None) -> Iterator[httpx2.Response]:
+        """A GET, or with a body a POST, whose answer is read as it arrives."""
+        method, headers = ("GET", {}) if body is None else ("POST", {"Content-Type": "application/json"})
+        try:
+            with self._client.stream(method, self.url + path, content=body, headers=headers) as response:
+                yield response
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise Unavailable(f"no answer from {self.url}: {first_line(error)}") from error
+
+    def json(self, path: str, body: bytes | None = None, kind: Any = dict) -> Any:
+        with self.request(path, body) as response:
+            self._require_ok(response)
+            try:
+                return msgspec.json.decode(response.read(), type=kind)
+            except ValueError as error:
+                raise LensportError(f"{self.url}{path} is not the protocol's JSON: {error}") from error
+
+    def manifest(self) -> dict[str, Any]:
+        return dict(self.json(openapi.MANIFEST))
+
+    def tokenize(self, text: str) -> list[PromptToken]:
+        return list(self.json(openapi.TOKENIZE, json.dumps({"text": text}).encode(), Tokenized).tokens)
+
+    def lines(self, body: bytes) -> Generator[bytes, None, None]:
+        with self.request(openapi.ANALYZE, body) as response:
+            self._require_ok(response)
+            yield from split_lines(response)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _require_ok(self, response: httpx2.Response) -> None:
+        if response.status_code != 200:
+            try:
+                refusal = msgspec.json.decode(response.read(), type=Error)
+            except ValueError:
+                raise LensportError(f"{response.url} answered {response.status_code}: {brief(response.text)}") from None
+            raise error_of(refusal.code, refusal.message)
+
+
+def split_lines(response: httpx2.Response) -> Iterator[bytes]:
+    """At newlines only, since `iter_lines` would split at U+2028 too. Heartbeats are dropped."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line + b"\n" for line in lines if line.strip())
+    if rest.strip():
+        yield rest + b"\n"

@@ -1,0 +1,1 @@
+"""The HTTP side: a Falcon app, and waitress to run it."""

@@ -1,0 +1,29 @@
+"""The bearer token, as a hook for the routes that need it."""
+
+import hashlib
+import hmac
+
+import falcon
+
+from lensport.errors import Unauthorized
+
+
+class Access:
+    def __init__(self, token: str | None) -> None:
+        self._expected = None if token is None else _hashed(token)
+
+    @property
+    def required(self) -> bool:
+        return self._expected is not None
+
+    def check(self, request: falcon.Request) -> None:
+        if self._expected is None:
+            return
+        scheme, _, token = (request.auth or "").partition(" ")
+        if not (hmac.compare_digest(_hashed(token.strip()), self._expected) and scheme.lower() == "bearer"):
+            raise Unauthorized("this server needs the header `Authorization: Bearer TOKEN`, with its token")
+
+
+def _hashed(token: str) -> bytes:
+    """Hashes are all of one length, so comparing them hides the token's too."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,0 +1,105 @@
+"""`POST /v1/lens/analyze` and `POST /v1/lens/tokenize`."""
+
+import logging
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import TypeVar
+
+import falcon
+
+from lensport.body import parse_body
+from lensport.engine.job import Job
+from lensport.errors import BodyTooLarge, LensportError
+from lensport.lines import error_line
+from lensport.server.access import Access
+from lensport.server.admission import Admission
+from lensport.server.monitor import Monitor
+from lensport.server.settings import Settings
+from lensport.service import Service
+from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
+
+NDJSON = "application/x-ndjson"
+T = TypeVar("T")
+log = logging.getLogger("lensport")
+
+
+class Analyze:
+    def __init__(
+        self, service: Service, settings: Settings, access: Access, admission: Admission, monitor: Monitor
+    ) -> None:
+        self._service, self._settings, self._access = service, settings, access
+        self._admission, self._monitor = admission, monitor
+
+    def on_post(self, request: falcon.Request, response: falcon.Response) -> None:
+        self._access.check(request)
+        self._admission.take()
+        places = 1
+        try:
+            planned = self._service.planner.plan(self._read(request, AnalyzeRequest))
+            while places < planned.plan.rows:
+                self._admission.take(places)
+                places += 1
+            job = self._service.engine.submit(
+                planned.plan, request.env.get("waitress.client_disconnected", lambda: False)
+            )
+        except BaseException:
+            self._admission.release(places)
+            raise
+        response.content_type = NDJSON
+        # The second header tells nginx not to hold lines back.
+        response.set_headers({"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"})
+        lines = self._service.lines.stream(planned, job, self._settings.heartbeat)
+        response.stream = _Stream(lines, partial(self._finish, request, job, places))
+
+    def on_post_tokenize(self, request: falcon.Request, response: falcon.Response) -> None:
+        self._access.check(request)
+        token_ids = self._service.planner.tokenize(self._read(request, TokenizeRequest).text)
+        response.text = f'{{"tokens":{self._service.lines.tokens(token_ids)}}}\n'
+
+    def _read(self, request: falcon.Request, kind: type[T]) -> T:
+        """JSON whatever the Content-Type says: curl's default would have Falcon read a form."""
+        if (request.content_length or 0) > self._settings.max_body_bytes:
+            raise BodyTooLarge(self._settings.max_body_bytes)
+        return parse_body(request.bounded_stream.read(), kind, self._settings)
+
+    def _finish(self, request: falcon.Request, job: Job, places: int, outcome: str) -> None:
+        left = job.reader_left
+        job.cancel()
+        self._admission.release(places)
+        outcome = "disconnected" if left and outcome != "done" else outcome
+        self._monitor.finish(request, 200, outcome, prompt_tokens=len(job.plan.token_ids), positions=job.positions)
+
+
+class _Stream:
+    """A response body that always ends in `done` or `error`, and frees its place even if it is never read.
+
+    A generator would not do: one that never started runs no `finally`.
+    """
+
+    def __init__(self, lines: Generator[bytes, None, None], finish: Callable[[str], None]) -> None:
+        self._lines, self._outcome = lines, "disconnected"
+        self._finish: Callable[[str], None] | None = finish
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._lines
+            self._outcome = "done"
+        except Exception as error:
+            failure = as_lensport_error(error)
+            self._outcome = failure.code
+            yield error_line(failure)
+
+    def close(self) -> None:
+        finish, self._finish = self._finish, None
+        self._lines.close()
+        if finish is not None:
+            finish(self._outcome)
+
+    __del__ = close
+
+
+def as_lensport_error(error: Exception) -> LensportError:
+    if isinstance(error, LensportError):
+        return error
+    log.error("unexpected failure", exc_info=error)
+    return LensportError("the server failed unexpectedly; its log has the cause")

@@ -1,0 +1,83 @@
+"""The WSGI app: its routes, and the one handler that turns errors into responses."""
+
+import os
+from os import PathLike
+from typing import Any
+
+import falcon
+
+from lensport.bundle import open_bundle
+from lensport.errors import InvalidRequest, LensportError, Unauthorized, Unavailable, brief
+from lensport.lines import error_line
+from lensport.server import openapi
+from lensport.server.access import Access
+from lensport.server.admission import Admission
+from lensport.server.analyze import NDJSON, Analyze, as_lensport_error
+from lensport.server.monitor import Monitor
+from lensport.server.settings import Settings, read_settings
+from lensport.server.status import Status
+from lensport.service import start_service
+
+_SECONDS_FOR_LAST_LINES = 3
+
+
+class App(falcon.App[falcon.Request, falcon.Response]):
+    def __init__(self, source: str | PathLike[str], settings: Settings) -> None:
+        self.settings, self.access = settings, Access(settings.bearer_token())
+        self.service = service = start_service(
+            open_bundle(source, revision=settings.revision, digest=settings.digest),
+            settings,
+            provider=settings.provider,
+            threads=settings.threads,
+            screening=settings.screening,
+            max_running=settings.max_running,
+            stall_timeout=settings.stall_timeout,
+        )
+        self.admission = Admission(settings.max_running, settings.max_waiting)
+        monitor = Monitor(service.engine, self.admission, self.access.check)
+        cors: Any = falcon.CORSMiddleware(allow_origins=settings.cors_origin, expose_headers="Retry-After")
+        super().__init__(middleware=[monitor, cors] if settings.cors_origin else [monitor])
+        status = Status(service, settings, self.admission, self.access.required)
+        analyze = Analyze(service, settings, self.access, self.admission, monitor)
+        self.add_route("/", status, suffix="viewer")
+        self.add_route(openapi.HEALTH, status, suffix="health")
+        self.add_route(openapi.MANIFEST, status, suffix="manifest")
+        self.add_route(openapi.ANALYZE, analyze)
+        self.add_route(openapi.TOKENIZE, analyze, suffix="tokenize")
+        self.add_route("/openapi.json", status, suffix="openapi")
+        self.add_route("/metrics", monitor)
+        self.add_error_handler(Exception, self._refuse)
+        self.add_error_handler(falcon.HTTPError, self._refuse)
+
+    def close(self, grace: float = 0) -> None:
+        """Admit no more, give open streams `grace` seconds, and end those left with an error line."""
+        self.admission.drain(grace)
+        self.service.engine.close("the server is shutting down")
+        self.admission.drain(_SECONDS_FOR_LAST_LINES)
+
+    def _refuse(self, request: falcon.Request, response: falcon.Response, error: Exception, _params: Any) -> None:
+        if isinstance(error, falcon.HTTPError):
+            failure: LensportError = InvalidRequest(f"{error.title}: {request.method[:16]} {brief(request.path)}")
+            response.status = error.status
+            response.set_headers(error.headers or {})
+        else:
+            failure = as_lensport_error(error)
+            response.status = 200 if self.settings.errors_as_200 and request.path == openapi.ANALYZE else failure.status
+        if isinstance(failure, Unavailable):
+            response.retry_after = "1"
+        if isinstance(failure, Unauthorized):
+            response.set_header("WWW-Authenticate", "Bearer")
+        request.context.outcome = failure.code
+        response.content_type, response.data = NDJSON, error_line(failure)
+
+
+def create_app(bundle: str | PathLike[str] | None = None, **options: Any) -> App:
+    """A WSGI app that serves a bundle: a folder, a Hub `repo@revision`, or else `LENSPORT_BUNDLE`.
+
+    `options` are those of `lensport serve`, such as `max_running=4`; any left out come from `LENSPORT_*`
+    variables. Run it in one process, with more threads than `max_running + max_waiting`. `close()` stops it.
+    """
+    source = bundle or os.environ.get("LENSPORT_BUNDLE")
+    if not source:
+        raise LensportError("no bundle was given, and LENSPORT_BUNDLE is not set")
+    return App(source, read_settings(**options))

@@ -1,0 +1,113 @@
+"""Run the app on waitress, set up for long streams, and stop gracefully on SIGTERM or Ctrl-C."""
+
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import waitress.server
+from waitress.channel import HTTPChannel
+from waitress.task import ErrorTask
+
+from lensport.errors import BodyTooLarge, InvalidRequest, LensportError, first_line
+from lensport.lines import error_line
+from lensport.server.analyze import NDJSON
+from lensport.server.app import App
+
+_SPARE_THREADS = 8
+_UNSENT_BYTES = 2**18
+_SECONDS_TO_FLUSH = 2
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the model loads, so that a port in use is reported at once. Nothing is accepted yet."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise LensportError(f"can't listen on {host} port {port}: {first_line(error)}") from error
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def create_server(app: App, listener: socket.socket) -> Any:
+    settings = app.settings
+    server: Any = waitress.server.create_server(
+        app,
+        sockets=[listener],
+        ident="lensport",
+        threads=settings.max_running + settings.max_waiting + _SPARE_THREADS,
+        connection_limit=1000,
+        asyncore_use_poll=True,
+        channel_timeout=60,
+        # Without looking ahead, waitress does not notice a client that has gone.
+        channel_request_lookahead=1,
+        outbuf_high_watermark=_UNSENT_BYTES,
+        # The app refuses a body over the limit once it has arrived. Refusing earlier resets the connection
+        # of a client that is still sending, so that is kept for bodies far too large.
+        max_request_body_size=2 * settings.max_body_bytes + 2**24,
+        max_request_header_size=2**15,
+    )
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Nothing else frees a thread that is blocked on a reader who has stalled.
+        timeout = (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * settings.stall_timeout))
+        server.adj.socket_options = [*server.adj.socket_options, timeout]
+    server.channel_class = _channel_class(app)
+    logging.getLogger("waitress").setLevel(logging.ERROR)
+    return server
+
+
+def run_until_signalled(app: App, server: Any, when_ready: Callable[[], None]) -> None:
+    """A second signal ends the process without waiting."""
+    stop = threading.Event()
+
+    def begin_stopping(number: int, _frame: object) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, begin_stopping)
+    # On a thread of its own, so that it goes on sending while this one drains.
+    threading.Thread(target=server.run, name="lensport-io", daemon=True).start()
+    when_ready()
+    while not stop.wait(0.5):
+        pass
+    app.close(app.settings.drain_timeout)
+    deadline = time.monotonic() + _SECONDS_TO_FLUSH
+    while time.monotonic() < deadline and any(
+        c.requests or c.total_outbufs_len for c in list(server.active_channels.values())
+    ):
+        time.sleep(0.01)
+
+
+def _channel_class(app: App) -> type[HTTPChannel]:
+    class Refusal(ErrorTask):
+        """waitress's own refusals as error lines, where it would send plain text."""
+
+        def execute(self) -> None:
+            error = cast(Any, self.request).error
+            too_large = BodyTooLarge(app.settings.max_body_bytes)
+            line = error_line(too_large if error.code == 413 else InvalidRequest(f"bad HTTP request: {error.reason}"))
+            self.status = (
+                "200 OK" if app.settings.errors_as_200 and error.code == 413 else f"{error.code} {error.reason}"
+            )
+            self.response_headers = [("Content-Type", NDJSON), ("Connection", "close")]
+            self.close_on_finish, self.content_length = True, len(line)
+            self.write(line)
+
+    return type("Channel", (HTTPChannel,), {"error_task_class": Refusal})

@@ -1,0 +1,82 @@
+"""One log line for each request, and Prometheus metrics. Neither ever holds a request's text."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+import falcon
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lensport.engine.engine import Engine
+from lensport.server.admission import Admission
+
+log = logging.getLogger("lensport")
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Monitor:
+    """Falcon middleware, and the `/metrics` resource. A stream is recorded when it closes, by `finish`."""
+
+    def __init__(self, engine: Engine, admission: Admission, check_access: Callable[[falcon.Request], None]) -> None:
+        self._check_access = check_access
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=registry)
+        registry.register(_EngineCounts(engine))
+        labels = ("route", "status", "outcome")
+        self._requests = prometheus_client.Counter("lensport_requests", "Finished requests.", labels, registry=registry)
+        self._seconds = prometheus_client.Histogram(
+            "lensport_request_seconds",
+            "Time to a response's end.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        for name, text, read in (
+            ("running", "Jobs in the engine's batch.", lambda: engine.running),
+            ("waiting", "Jobs waiting for a place in it.", lambda: engine.waiting),
+            ("admitted", "Places held by open streams.", lambda: admission.taken),
+        ):
+            prometheus_client.Gauge(f"lensport_{name}", text, registry=registry).set_function(read)
+
+    def process_request(self, request: falcon.Request, _response: falcon.Response) -> None:
+        request.context.started = time.monotonic()
+
+    def process_response(
+        self, request: falcon.Request, response: falcon.Response, _resource: object, _ok: bool
+    ) -> None:
+        if response.stream is None:
+            self.finish(request, response.status_code, request.context.get("outcome") or "ok")
+
+    def finish(self, request: falcon.Request, status: int, outcome: str, **counts: int) -> None:
+        seconds, route = time.monotonic() - request.context.started, request.uri_template or "other"
+        self._requests.labels(route, status, outcome).inc()
+        self._seconds.labels(route).observe(seconds)
+        entry = {
+            "method": request.method[:16],
+            "path": request.path[:100],
+            "status": status,
+            "outcome": outcome,
+        }
+        log.info("%s", json.dumps(entry | counts | {"seconds": round(seconds, 3), "client": request.remote_addr}))
+
+    def on_get(self, request: falcon.Request, response: falcon.Response) -> None:
+        self._check_access(request)
+        response.content_type = prometheus_client.CONTENT_TYPE_LATEST
+        response.data = prometheus_client.generate_latest(self._registry)
+
+
+class _EngineCounts(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        engine, readout = self._engine, self._engine.graphs.readout
+        yield CounterMetricFamily("lensport_decoder_runs", "Prompt chunks and batched steps.", engine.steps)
+        yield CounterMetricFamily("lensport_positions", "Positions read.", engine.positions)
+        yield CounterMetricFamily("lensport_screened_rows", "Rows sent through the int8 screen.", readout.screened_rows)
+        yield CounterMetricFamily(
+            "lensport_redone_rows", "Screened rows that were redone densely.", readout.redone_rows
+        )

@@ -1,0 +1,55 @@
+"""The OpenAPI document, generated from the message types."""
+
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import msgspec
+
+from lensport_schemas.manifest import Manifest
+from lensport_schemas.messages import PROTOCOL, Error, Health, Message, Tokenized
+from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
+
+HEALTH, MANIFEST, ANALYZE, TOKENIZE = "/healthz", "/v1/lens/manifest", "/v1/lens/analyze", "/v1/lens/tokenize"
+_REFUSALS = {
+    "400": "A bad request.",
+    "401": "No valid token.",
+    "413": "The body is too large.",
+    "503": "Busy or stopping.",
+}
+
+
+@cache
+def openapi_document() -> dict[str, Any]:
+    types = [Health, Manifest, AnalyzeRequest, Message, TokenizeRequest, Tokenized, Error]
+    schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    health, manifest, request, message, text, tokens, error = schemas
+    refusals = {status: _content(why, error, "application/x-ndjson") for status, why in _REFUSALS.items()}
+
+    def post(summary: str, body: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
+        operation = {"summary": summary, "requestBody": _content("JSON.", body) | {"required": True}}
+        return {"post": operation | {"responses": {"200": answer, **refusals}, "security": [{}, {"bearer": []}]}}
+
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"lensport ({PROTOCOL})", "version": metadata.version("lensport")},
+        "paths": {
+            HEALTH: {"get": {"responses": {"200": _content("Ready.", health), "503": refusals["503"]}}},
+            MANIFEST: {"get": {"responses": {"200": _content("The model, its sites and its lens.", manifest)}}},
+            ANALYZE: post(
+                "Read a prompt and generate.",
+                request,
+                _content("One message a line.", message, "application/x-ndjson"),
+            ),
+            TOKENIZE: post("Split text into tokens.", text, _content("The tokens.", tokens)),
+            "/metrics": {"get": {"responses": {"200": _content("For Prometheus.", {"type": "string"}, "text/plain")}}},
+        },
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _content(description: str, schema: dict[str, Any], media: str = "application/json") -> dict[str, Any]:
+    return {"description": description, "content": {media: {"schema": schema}}}

@@ -1,0 +1,84 @@
+"""A server's options. Each can also come from a `LENSPORT_*` variable."""
+
+import os
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lensport.engine.device import Provider
+from lensport.errors import LensportError, brief
+from lensport.limits import Limits
+
+_ORIGIN = r"https?://[^/\s]+"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Limits):
+    provider: Provider = "auto"
+    threads: int | None = None
+    screening: bool = True
+    revision: str | None = None
+    digest: str | None = None
+    max_running: int = 8
+    max_waiting: int = 16
+    stall_timeout: float = 30.0
+    heartbeat: float = 10.0
+    drain_timeout: float = 25.0
+    token: str | None = field(default=None, repr=False)
+    token_file: str | None = None
+    cors_origin: tuple[str, ...] = ()
+    public_url: str | None = None
+    errors_as_200: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        least = {
+            "threads": 1,
+            "max_running": 1,
+            "max_waiting": 0,
+            "drain_timeout": 0,
+            "stall_timeout": 1e-3,
+            "heartbeat": 1e-3,
+        }
+        for name, floor in least.items():
+            if (value := getattr(self, name)) is not None and not floor <= value <= 10**6:
+                raise LensportError(f"{name} can't be {value}")
+        for origin in self.cors_origin:
+            if not re.fullmatch(_ORIGIN, origin):
+                raise LensportError(f"cors_origin must name an origin like https://example.org, not {brief(origin)}")
+        if self.public_url is not None and not re.fullmatch(_ORIGIN + r"\S*", self.public_url):
+            raise LensportError(f"public_url must start with http:// or https://, unlike {brief(self.public_url)}")
+
+    def bearer_token(self) -> str | None:
+        """An empty token is refused, since taking it for none would open a server that was meant to be closed."""
+        token = self.token if self.token_file is None else Path(self.token_file).read_text("utf-8-sig", "replace")
+        if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
+            raise LensportError(
+                f"the token in {self.token_file or 'LENSPORT_TOKEN'} must be visible ASCII, and not empty"
+            )
+        return token and token.strip()
+
+
+def read_settings(**given: Any) -> Settings:
+    """What is given and not None, then the environment, then the defaults."""
+    values: dict[str, Any] = {}
+    for setting in fields(Settings):
+        variable = f"LENSPORT_{setting.name.upper()}"
+        text = os.environ.get(variable)
+        if given.get(setting.name) is None and (text or (text is not None and setting.name == "token")):
+            try:
+                values[setting.name] = msgspec.convert(_parsed(setting.type, text), setting.type, strict=False)
+            except msgspec.ValidationError as error:
+                raise LensportError(f"{variable} can't be {brief(text)}: {error}") from error
+    return Settings(**values | {name: value for name, value in given.items() if value is not None})
+
+
+def _parsed(kind: object, text: str) -> object:
+    if kind == tuple[str, ...]:
+        return text.replace(",", " ").split()
+    if kind is bool:
+        return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
+    return text

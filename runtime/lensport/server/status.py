@@ -1,0 +1,64 @@
+"""The routes that only describe the server. They need no token, and answer however busy the engine is."""
+
+from dataclasses import fields
+
+import falcon
+import msgspec
+from msgspec.structs import replace
+
+from lensport.errors import Unavailable
+from lensport.limits import Limits
+from lensport.lines import encode
+from lensport.server.admission import Admission
+from lensport.server.openapi import ANALYZE, openapi_document
+from lensport.server.settings import Settings
+from lensport.service import Service
+from lensport.viewer import content_security_policy, page
+from lensport_schemas.manifest import Execution, Serving
+from lensport_schemas.messages import PROTOCOL, Health
+
+
+class Status:
+    def __init__(self, service: Service, settings: Settings, admission: Admission, requires_auth: bool) -> None:
+        self._service, self._settings, self._admission, self._requires_auth = (
+            service,
+            settings,
+            admission,
+            requires_auth,
+        )
+        bundle = service.bundle
+        limits = {limit.name: getattr(settings, limit.name) for limit in fields(Limits)}
+        serving = Serving(
+            digest=bundle.digest,
+            provider=service.engine.graphs.device.provider,
+            limits=limits | {"max_context": service.planner.context},
+        )
+        self._manifest = replace(bundle.manifest, lensport=replace(bundle.manifest.lensport, serving=serving))
+
+    def on_get_health(self, _request: falcon.Request, response: falcon.Response) -> None:
+        if self._admission.closed:
+            raise Unavailable("the server is shutting down")
+        if not self._service.engine.alive:
+            raise Unavailable("the engine has stopped")
+        response.data = encode(Health("ok", PROTOCOL, self._manifest.model.revision))
+
+    def on_get_manifest(self, request: falcon.Request, response: falcon.Response) -> None:
+        url = self._settings.public_url or f"{request.scheme}://{request.netloc}{request.root_path}"
+        execution = Execution(
+            mode="remote_http",
+            protocol=PROTOCOL,
+            entrypoint=ANALYZE,
+            public_runtime_url=url.rstrip("/"),
+            requires_auth=self._requires_auth,
+        )
+        response.data = encode(replace(self._manifest, execution=execution))
+
+    def on_get_openapi(self, _request: falcon.Request, response: falcon.Response) -> None:
+        response.data = msgspec.json.encode(openapi_document())
+
+    def on_get_viewer(self, _request: falcon.Request, response: falcon.Response) -> None:
+        response.content_type = falcon.MEDIA_HTML
+        response.set_header("Content-Security-Policy", content_security_policy())
+        response.text = page()
+
+    on_head_health = on_get_health

@@ -1,0 +1,68 @@
+"""Each family is right against plain PyTorch, or refused before any fit."""
+
+import json
+
+import pytest
+
+import lensport
+from tests.support import tiny
+from tests.support.commands import QUICK_FIT, messages_of, refusal
+from tests.support.oracle import Oracle, assert_matches, tokens_of
+
+PROMPT = "A prompt that runs well past the window, é 日."
+SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4"}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in tiny.NAMED | tiny.UNLISTED]
+)
+def test_family_matches_pytorch(family, model_of, bundle_of):
+    oracle = Oracle(model_of(family), bundle_of(family))
+    with lensport.open(bundle_of(family)) as lens:
+        plain = messages_of(lens, PROMPT, max_new_tokens=9)
+        pinned = messages_of(lens, PROMPT, max_new_tokens=9, pinned_token_ids=[5, 300, 5], logprobs=True)
+    ids = oracle.tokenizer(PROMPT).input_ids
+    assert len(ids) > 2 * tiny.WINDOW
+    for messages in (plain, pinned):
+        assert [token["id"] for token in tokens_of(messages)] == oracle.greedy(ids, 9)
+        assert_matches(oracle, messages)
+
+
+def test_longrope_caps_the_context_and_says_so(bundle_of):
+    assert json.loads((bundle_of("phi3") / "lens-manifest.json").read_text())["lensport"]["context_length"] == 64
+    assert "capped at 64 tokens" in (bundle_of("phi3") / "validation.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("mixtral", tiny.GROUPED | {"num_local_experts": 2}, "experts"),
+        ("mamba", {"hidden_size": 32, "num_hidden_layers": 2}, "recurrent"),
+        ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}, "attention"),
+        ("gptj", {"n_embd": 32, "n_layer": 2, "n_head": 4, "rotary_dim": 4}, "attention"),
+        ("bert", tiny.SHAPE, "attention"),
+        ("opt", {"word_embed_proj_dim": 16}, "not a norm and one linear map"),
+    ],
+)
+def test_other_models_are_refused_before_the_fit(family, settings, reason, tmp_path):
+    model = tiny.save_model(tmp_path / "model", family, **settings)
+    line = refusal("export", model, "--out", tmp_path / "out", *QUICK_FIT)
+    assert "not supported" in line
+    assert reason in line
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_float16_agrees_within_its_recorded_tolerance(model, bundle, bundle_of):
+    half = bundle_of("qwen3", "--dtype", "float16")
+    tolerance = json.loads((half / "fixtures/golden.json").read_text())["tolerance"]
+    assert 2e-3 < tolerance < 0.2
+    with lensport.open(half) as lens:
+        assert_matches(Oracle(model, half), messages_of(lens, PROMPT, max_new_tokens=4), tolerance)
+    for name in ("decoder.safetensors", "embeddings.safetensors"):
+        assert (half / name).stat().st_size < 0.52 * (bundle / name).stat().st_size
+
+
+def test_float16_overflow_is_refused(tmp_path):
+    model = tiny.save_model(tmp_path / "model", "gemma3_text")
+    tiny.scale_weight(model, "model.layers.1.mlp.up_proj.weight", 5e4)
+    assert "overflow float16" in refusal("export", model, "--out", tmp_path / "out", "--dtype", "float16", *QUICK_FIT)

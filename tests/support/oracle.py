@@ -1,0 +1,101 @@
+"""The independent answers: plain PyTorch with hooks, sharing no code with lensport."""
+
+import json
+from contextlib import ExitStack
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+
+
+class Oracle:
+    def __init__(self, model, bundle=None, dtype=torch.float32):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+        self.model.eval().requires_grad_(False)
+        depth = self.model.config.get_text_config().num_hidden_layers
+        stacks = (m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth)
+        self.blocks, self.real = next(stacks), len(self.tokenizer)
+        if bundle is not None:
+            sites = json.loads((bundle / "lens-manifest.json").read_text())["sites"]
+            self.sites = {site["id"]: (index, site["order"]) for index, site in enumerate(sites)}
+            self.lens = {name: t.to(dtype) for name, t in load_file(bundle / "transports.safetensors").items()}
+
+    def residuals(self, ids, edit=lambda block, h: h):
+        """Each block's output `[length, width]`, after `edit`."""
+        found = []
+
+        def hook(_module, _args, output):
+            found.append(edit(len(found), output[0]))
+            return found[-1][None]
+
+        with ExitStack() as stack:
+            for block in self.blocks:
+                stack.enter_context(block.register_forward_hook(hook))
+            self.model(torch.tensor([ids]), use_cache=False)
+        return found
+
+    def decode(self, rows):
+        """The model's own logits, had its last block given `rows`."""
+        with ExitStack() as stack:
+            for block in self.blocks:
+                stack.enter_context(mock.patch.object(block, "forward", lambda *_, **__: rows[None]))
+            return self.model(torch.zeros(1, len(rows), dtype=torch.int64), use_cache=False).logits[0, :, : self.real]
+
+    def project(self, site, residuals):
+        index, block = self.sites[site]
+        centered = residuals[block] - self.lens.get(f"mean.source.{index:04d}", 0)
+        return self.lens.get("mean.target", 0) + torch.einsum("oi,ti->to", self.lens[f"transport.{index:04d}"], centered)
+
+    def logits(self, site, mode, residuals):
+        rows = self.project(site, residuals) if mode == "jacobian" else residuals[self.sites[site][1]]
+        return self.decode(rows).double().numpy()
+
+    def greedy(self, ids, count, edit_for=lambda ids: lambda block, h: h):
+        ids = list(ids)
+        for _ in range(count):
+            ids.append(int(self.decode(self.residuals(ids, edit_for(ids))[-1][-1:]).argmax()))
+            if ids[-1] == self.tokenizer.eos_token_id:
+                break
+        return ids
+
+    def jacobian(self, ids, block, skip, estimator="future_integrated"):
+        """Brute force: the whole `[t, out, s, in]` Jacobian of the last block's output, then the average."""
+        start = self.residuals(ids)[block]
+
+        def last(h):
+            return self.residuals(ids, lambda index, found: h if index == block else found)[-1]
+
+        whole = torch.autograd.functional.jacobian(last, start, vectorize=True)[skip:-1, :, skip:-1]
+        return torch.einsum("tosi->oi" if estimator == "future_integrated" else "toti->oi", whole).numpy() / len(whole)
+
+
+def tokens_of(messages):
+    return [message for message in messages if message["kind"] == "token"]
+
+
+def assert_matches(oracle, messages, tolerance=2e-3, *, edit=lambda block, h: h, allowed=None):
+    """Every logit, top token and pinned rank of a stream, to `tolerance` of its row's standard deviation.
+
+    A token or rank may differ only by near ties. Gives the largest error.
+    """
+    tokens = tokens_of(messages)
+    assert tokens and tokens[0]["results"]
+    residuals, worst = oracle.residuals([token["id"] for token in tokens], edit), 0
+    for index, first in enumerate(tokens[0]["results"]):
+        for token, row in zip(tokens, oracle.logits(first["site"], first["mode"], residuals), strict=True):
+            result, slack = token["results"][index], tolerance * row.std()
+            entries = result["top"] + result.get("pinned", [])
+            error = max(abs(entry["logit"] - row[entry["id"]]) for entry in entries)
+            assert error <= slack, (token["position"], first["site"], first["mode"], error / row.std())
+            best = -np.sort(-(row if allowed is None else row[allowed]))[: len(result["top"])]
+            assert np.abs(row[[entry["id"] for entry in result["top"]]] - best).max() <= 2 * slack
+            assert [entry["rank"] for entry in result["top"]] == list(range(1, len(best) + 1))
+            for pin in result.get("pinned", []):
+                assert (row > row[pin["id"]] + 2 * slack).sum() < pin["rank"] <= (row >= row[pin["id"]] - 2 * slack).sum()
+            for entry in (entry for entry in entries if "logprob" in entry):
+                assert abs(entry["logprob"] - (row[entry["id"]] - np.logaddexp.reduce(row))) <= 2 * slack
+            worst = max(worst, error / row.std())
+    return worst
