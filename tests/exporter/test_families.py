@@ -10,7 +10,7 @@ from tests.support.commands import QUICK_FIT, messages_of, refusal
 from tests.support.oracle import Oracle, assert_matches, tokens_of
 
 PROMPT = "A prompt that runs well past the window, é 日."
-SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4"}
+SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4", "gptj"}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,6 @@ def test_longrope_caps_the_context_and_says_so(bundle_of):
         ("mixtral", tiny.GROUPED | {"num_local_experts": 2}, "experts"),
         ("mamba", {"hidden_size": 32, "num_hidden_layers": 2}, "recurrent"),
         ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}, "attention"),
-        ("gptj", {"n_embd": 32, "n_layer": 2, "n_head": 4, "rotary_dim": 4}, "attention"),
         ("bert", tiny.SHAPE, "attention"),
         ("opt", {"word_embed_proj_dim": 16}, "not a norm and one linear map"),
     ],

@@ -57,6 +57,7 @@ UNLISTED = {
     "stablelm": GROUPED | {"partial_rotary_factor": 0.5},
     "opt": SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": WIDTH},
     "gpt_bigcode": {"n_embd": WIDTH, "n_layer": DEPTH, "n_head": 4, "n_positions": CONTEXT},
+    "gptj": {"n_embd": WIDTH, "n_layer": DEPTH, "n_head": 4, "rotary_dim": 4},
     "smollm3": GROUPED | {"no_rope_layer_interval": 2},
     "olmo": GROUPED | {"clip_qkv": 1.0},
     "glm4": GROUPED | {"head_dim": 8},

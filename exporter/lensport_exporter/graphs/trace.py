@@ -15,6 +15,7 @@ import onnx
 import onnx_ir
 import torch
 from onnx_ir.passes import common as passes
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from lensport.errors import first_line
@@ -44,6 +45,8 @@ def trace(anatomy: Anatomy) -> Trace:
         model = _export(anatomy)
     except Exception as error:  # The tracer fails in many ways, all of which mean the same to the user.
         raise UnsupportedModel(f"it can't be traced: {first_line(error.__cause__ or error)}") from error
+    # Folding also turns sequence ops, which have no CUDA kernels, into plain splits.
+    optimizer.fold_constants(model)
     model = onnx_ir.passes.Sequential(
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.DeduplicateInitializersPass(size_limit=16),

@@ -73,7 +73,10 @@ def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> li
         return layers[-1](query, key, value).contiguous(), None
 
     with overrides.attention(model, record, lambda mask_function, **_: _Mask(mask_function)):
-        run()
+        try:
+            run()
+        except (TypeError, AttributeError) as error:
+            raise UnsupportedModel("it computes attention itself, outside transformers' attention interface") from error
     return layers
 
 

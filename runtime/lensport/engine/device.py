@@ -118,6 +118,11 @@ class Device:
         """On the CPU the array's own memory is used."""
         return Buffer(self.ort.OrtValue.ortvalue_from_numpy(array, self.name), array.dtype, array.shape)
 
+    def shareable(self, array: NDArray[Any]) -> Any:
+        """An initializer for several sessions. ONNX Runtime takes only memory that it does not own itself."""
+        value = self.upload(array).owner
+        return value if self.name == "cpu" else self.ort.OrtValue.from_dlpack(value)
+
     def _try_cuda(self, probe: Path) -> str | None:
         """Without its libraries the GPU wheel still lists CUDA, so only a session tells."""
         self.ort.set_default_logger_severity(4)

@@ -35,7 +35,7 @@ def load_graphs(bundle: Bundle, provider: Provider, *, threads: int | None = Non
     # A float16 readout keeps a float32 copy of its own, so there is nothing to share.
     shared = {}
     if build.dtype == "float32":
-        shared[build.unembedding_key] = device.upload(bundle.embeddings[build.unembedding_key]).owner
+        shared[build.unembedding_key] = device.shareable(bundle.embeddings[build.unembedding_key])
     decoder = device.session(folder / layout.DECODER, shared if layout.EMBEDDING_KEY in shared else {})
     # Beside the screen the dense product is the rare path, and not worth a packed copy of the unembedding.
     dense = device.session(folder / layout.READOUT, shared, pack=not screening)
