@@ -27,7 +27,9 @@ SAVING = {
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
-    return functools.cache(lambda name: tiny.save_model(tmp_path_factory.mktemp("m") / name, name, **SAVING.get(name, {})))
+    return functools.cache(
+        lambda name: tiny.save_model(tmp_path_factory.mktemp("m") / name, name, **SAVING.get(name, {}))
+    )
 
 
 @pytest.fixture(scope="session")

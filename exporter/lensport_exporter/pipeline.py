@@ -77,7 +77,7 @@ class _Build:
         self._validator = Validator(subject, recipe.dtype)
         self._head = write_embeddings(folder, subject, recipe.dtype)
         write_readout(folder, self._head)
-        write_screen(folder, self._head)
+        write_screen(folder, self._head, self._validator.reference.residuals[:, :64].flatten(0, 1))
         write_resize(folder, recipe.dtype)
         (folder / layout.TOKENIZER).write_bytes(subject.text.tokenizer_json.encode())
         if subject.text.chat_template:

@@ -8,7 +8,6 @@ import ctypes
 import json
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -74,7 +73,10 @@ def drive(bundle, graphs):
     sites, seat, pair = len(bundle.sites), Seat(1, 200), Seat(2, 200)
 
     def run(seat, first, length, edits, **query):
-        cache, positions = graphs.caches.gather([seat], first + length), np.tile(np.arange(length) + first, (seat.rows, 1))
+        cache, positions = (
+            graphs.caches.gather([seat], first + length),
+            np.tile(np.arange(length) + first, (seat.rows, 1)),
+        )
         states = graphs.decoder.run(cache, np.ones_like(positions), positions, edits, project=True)
         (reading,) = graphs.readout.read(states.flat, [Query(np.arange(2 * sites * length), 8, **query)])
         owners = [buffer.owner for buffer in (states.buffer, *cache.buffers.values())]
@@ -92,5 +94,7 @@ def drive(bundle, graphs):
 if __name__ == "__main__":
     opened = open_bundle(sys.argv[1])
     loaded = load_graphs(opened, "cuda")
-    places = {name: placement(loaded.device, opened.folder / f"{name}.onnx") for name in ("decoder", "readout", "resize")}
+    places = {
+        name: placement(loaded.device, opened.folder / f"{name}.onnx") for name in ("decoder", "readout", "resize")
+    }
     print(json.dumps({"provider": loaded.device.provider, "graphs": places, **drive(opened, loaded)}))

@@ -17,8 +17,10 @@ import httpx2
 import msgspec
 
 from lensport.cli import main
+from tests.support.protocol import valid_messages
 
 QUICK_FIT = ("--prompts", 2, "--max-seq-len", 14, "--skip-first", 3)
+_CLIENT = httpx2.Client(timeout=300, trust_env=False, limits=httpx2.Limits(max_keepalive_connections=0))
 
 
 @dataclass
@@ -72,8 +74,8 @@ def wait_until(condition, seconds=60):
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
-    log_path: Path
+    process: subprocess.Popen | None = None
+    log_path: Path | None = None
 
     @property
     def log(self):
@@ -83,12 +85,17 @@ class Server:
     def address(self):
         return "127.0.0.1", int(self.url.rpartition(":")[2])
 
+    def post(self, body, **options):
+        return _CLIENT.post(f"{self.url}/v1/lens/analyze", content=body, **options)
+
+    def get(self, path, **options):
+        return _CLIENT.get(self.url + path, **options)
+
     def analyze(self, **request):
-        response = httpx2.post(f"{self.url}/v1/lens/analyze", json=request, timeout=300)
-        return [json.loads(line) for line in response.content.split(b"\n") if line]
+        return valid_messages(self.post(json.dumps(request)).content)
 
     def metric(self, name):
-        return float(re.search(rf"^{re.escape(name)} (\S+)", httpx2.get(f"{self.url}/metrics").text, re.MULTILINE)[1])
+        return float(re.search(rf"^{re.escape(name)} (\S+)", self.get("/metrics").text, re.MULTILINE)[1])
 
 
 @contextlib.contextmanager

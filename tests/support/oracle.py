@@ -47,7 +47,9 @@ class Oracle:
     def project(self, site, residuals):
         index, block = self.sites[site]
         centered = residuals[block] - self.lens.get(f"mean.source.{index:04d}", 0)
-        return self.lens.get("mean.target", 0) + torch.einsum("oi,ti->to", self.lens[f"transport.{index:04d}"], centered)
+        return self.lens.get("mean.target", 0) + torch.einsum(
+            "oi,ti->to", self.lens[f"transport.{index:04d}"], centered
+        )
 
     def logits(self, site, mode, residuals):
         rows = self.project(site, residuals) if mode == "jacobian" else residuals[self.sites[site][1]]
@@ -94,7 +96,9 @@ def assert_matches(oracle, messages, tolerance=2e-3, *, edit=lambda block, h: h,
             assert np.abs(row[[entry["id"] for entry in result["top"]]] - best).max() <= 2 * slack
             assert [entry["rank"] for entry in result["top"]] == list(range(1, len(best) + 1))
             for pin in result.get("pinned", []):
-                assert (row > row[pin["id"]] + 2 * slack).sum() < pin["rank"] <= (row >= row[pin["id"]] - 2 * slack).sum()
+                assert (
+                    (row > row[pin["id"]] + 2 * slack).sum() < pin["rank"] <= (row >= row[pin["id"]] - 2 * slack).sum()
+                )
             for entry in (entry for entry in entries if "logprob" in entry):
                 assert abs(entry["logprob"] - (row[entry["id"]] - np.logaddexp.reduce(row))) <= 2 * slack
             worst = max(worst, error / row.std())

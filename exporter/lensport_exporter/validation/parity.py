@@ -111,7 +111,10 @@ def _logit_parity(
     graphs: Graphs, subject: Subject, lens: Lens, reference: Reference, states: Tensor, tolerance: float
 ) -> Check:
     """Over the whole vocabulary. The last site is held against the model's own logits too."""
-    real, rows = torch.from_numpy(subject.text.prompter.vocabulary.real), np.array(all_lenses(len(lens.blocks)), np.int64)
+    real, rows = (
+        torch.from_numpy(subject.text.prompter.vocabulary.real),
+        np.array(all_lenses(len(lens.blocks)), np.int64),
+    )
     at_sites = at_head = 0.0
     for index, position in enumerate(reference.positions):
         buffer = graphs.device.upload(states[:, position].contiguous().numpy())

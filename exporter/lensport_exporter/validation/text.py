@@ -65,9 +65,7 @@ def tokenizer_limitations(subject: Subject) -> list[str]:
     published.no_truncation()
     if all(published.encode(text).ids == reference(text)["input_ids"] for text in _TEXTS):
         return []
-    return [
-        "transformers splits some text unlike the model's own tokenizer.json; the bundle follows transformers."
-    ]
+    return ["transformers splits some text unlike the model's own tokenizer.json; the bundle follows transformers."]
 
 
 def _ids_or_none(encode: Callable[[], list[int]]) -> list[int] | None:

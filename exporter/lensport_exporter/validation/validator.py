@@ -26,13 +26,13 @@ class Validator:
 
     def __init__(self, subject: Subject, dtype: Precision) -> None:
         self._subject, self._dtype = subject, dtype
-        self._reference = run_reference(subject, dtype)
-        self._gradient = finite_difference(subject.anatomy, self._reference.token_ids)
+        self.reference = run_reference(subject, dtype)
+        self._gradient = finite_difference(subject.anatomy, self.reference.token_ids)
 
     @torch.no_grad()
     def validate(self, bundle: Bundle, lens: Lens) -> Validation:
         """Also writes the report and the golden values into the bundle's folder."""
-        subject, reference = self._subject, self._reference
+        subject, reference = self._subject, self.reference
         checks = [text.tokenizer_parity(subject, bundle.prompter), text.chat_parity(subject, bundle.prompter)]
         graphs = load_graphs(bundle, "cpu", threads=torch.get_num_threads())
         parity = measure_parity(graphs, subject, lens, reference)
@@ -64,7 +64,7 @@ class Validator:
         return report
 
     def _limitations(self, lens: Lens) -> list[str]:
-        anatomy, length = self._subject.anatomy, len(self._reference.token_ids)
+        anatomy, length = self._subject.anatomy, len(self.reference.token_ids)
         found = [*anatomy.limitations, *text.tokenizer_limitations(self._subject), *lens.origin.notes]
         for window in sorted({layer.window for layer in anatomy.attention if layer.window and layer.window >= length}):
             found.append(

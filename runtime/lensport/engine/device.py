@@ -88,11 +88,12 @@ class Device:
         return options
 
     def session(
-        self, path: Path, shared: Mapping[str, Any] = {}, *, pack: bool = True, threads: int | None = None
+        self, path: Path, shared: Mapping[str, Any] = {}, *, frugal: bool = False, threads: int | None = None
     ) -> Any:
-        """`shared` initializers are used in place of the graph's own. Packing copies a weight for speed."""
+        """`shared` initializers replace the graph's own. A `frugal` session gives up some speed for memory."""
         options = self.session_options(threads)
-        options.add_session_config_entry("session.disable_prepacking", "0" if pack else "1")
+        options.add_session_config_entry("session.disable_prepacking", "1" if frugal else "0")
+        options.enable_cpu_mem_arena = not frugal
         for name, value in shared.items():
             options.add_initializer(name, value)
         # TF32 rounds products to 10 bits, which a replay of float32 values would rightly refuse.

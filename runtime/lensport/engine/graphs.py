@@ -11,8 +11,8 @@ from lensport.engine.device import Device, Provider
 from lensport.engine.readout import Readout
 from lensport.errors import LensportError
 
-# The logits of one product: 25 MB on a CPU, which is enough for its full rate, and 1 GB on CUDA.
-_MOST_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**28}
+# The logits of one product: 20 MB on a CPU, enough for its full rate, and 1 GB on CUDA.
+_MOST_LOGITS = {"cpu": 5 * 2**20, "cuda": 2**28}
 _FEWEST_ROWS = 96
 
 
@@ -37,8 +37,8 @@ def load_graphs(bundle: Bundle, provider: Provider, *, threads: int | None = Non
     if build.dtype == "float32":
         shared[build.unembedding_key] = device.shareable(bundle.embeddings[build.unembedding_key])
     decoder = device.session(folder / layout.DECODER, shared if layout.EMBEDDING_KEY in shared else {})
-    # Beside the screen the dense product is the rare path, and not worth a packed copy of the unembedding.
-    dense = device.session(folder / layout.READOUT, shared, pack=not screening)
+    # Beside the screen the dense product is the rare path, and not worth a packed copy of the unembedding or an arena.
+    dense = device.session(folder / layout.READOUT, shared, frugal=screening)
     screen = device.session(folder / layout.SCREEN, shared) if screening else None
     rows = build.text.embedding_rows
     return Graphs(

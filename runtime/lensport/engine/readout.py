@@ -21,7 +21,9 @@ _DENSE_OUTPUTS = (
 )
 _SCREEN_GROUP = 32
 _LARGEST_SCREENED_K = 64
-_SPARE_CANDIDATES = 32
+_SPARE_CANDIDATES = 8
+_WIDER_SCREEN = 4
+_MOST_WIDER_CANDIDATES = 3072
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,24 +76,16 @@ class Readout:
         return self._screen_session is not None and small and not needs_all
 
     def _screened(self, states: Buffer, queries: list[Query]) -> list[Reading]:
+        """A few doubtful rows get a second screen with more candidates, which is cheaper than the dense product."""
         rows, words_only = _joined(queries)
         k = max(query.top_k for query in queries)
-        constant: dict[str, Ints | Buffer] = {
-            "states": states,
-            "top_k": np.array([k], np.int64),
-            "candidates": np.array([_candidates(k)], np.int64),
-        }
-        parts = [
-            run_to_host(
-                self._screen_session,
-                {**constant, "rows": rows[part], "words_only": words_only[part]},
-                ("top_ids", "top_logits", "trusted"),
-            )
-            for part in self._parts(len(rows))
-        ]
-        ids, logits, trusted = (np.concatenate(column) for column in zip(*parts, strict=True))
-        doubtful = [(~trusted & (words_only == words), words) for words in (False, True)]
+        ids, logits, trusted = self._screen(states, rows, words_only, k, _candidates(k))
+        wider = min(_WIDER_SCREEN * _candidates(k), self._vocabulary // _SCREEN_GROUP)
+        again = np.flatnonzero(~trusted)
+        if 0 < len(again) * wider <= _MOST_WIDER_CANDIDATES:
+            ids[again], logits[again], trusted[again] = self._screen(states, rows[again], words_only[again], k, wider)
         if not trusted.all():
+            doubtful = [(~trusted & (words_only == words), words) for words in (False, True)]
             redone = self._dense(states, [Query(rows[where], k, words) for where, words in doubtful])
             for (where, _), reading in zip(doubtful, redone, strict=True):
                 ids[where], logits[where] = reading.ids, reading.logits
@@ -99,6 +93,20 @@ class Readout:
         self.redone_rows += int((~trusted).sum())
         no_pins = np.zeros((len(rows), 0), np.float32)
         return _split(Reading(ids, logits, no_pins, no_pins.astype(np.int64)), queries)
+
+    def _screen(
+        self, states: Buffer, rows: Ints, words_only: NDArray[np.bool_], k: int, candidates: int
+    ) -> list[NDArray[Any]]:
+        sizes = {"top_k": np.array([k], np.int64), "candidates": np.array([candidates], np.int64)}
+        parts = [
+            run_to_host(
+                self._screen_session,
+                {"states": states, "rows": rows[part], "words_only": words_only[part], **sizes},
+                ("top_ids", "top_logits", "trusted"),
+            )
+            for part in self._parts(len(rows))
+        ]
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
     def _dense(self, states: Buffer, queries: list[Query]) -> list[Reading]:
         rows, words_only = _joined(queries)

@@ -8,9 +8,7 @@ from lensport.errors import Unavailable
 class Admission:
     def __init__(self, running: int, waiting: int) -> None:
         self._capacity = running + waiting
-        self._full = (
-            f"the server is full ({running} running, max_running; {waiting} waiting, max_waiting); retry soon"
-        )
+        self._full = f"the server is full ({running} running, max_running; {waiting} waiting, max_waiting); retry soon"
         self._changed = threading.Condition()
         self.taken = 0
         self.closed = False

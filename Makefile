@@ -1,0 +1,48 @@
+PYTHON ?= python3
+# `make run EXTRA=gpu` installs ONNX Runtime's CUDA build. After changing it, delete .venv.
+EXTRA ?= cpu
+PROVIDER ?= auto
+BIN := .venv/bin
+DEMO := artifacts/smollm2-demo
+
+.PHONY: run test test-slow bench schemas
+
+run: $(DEMO)/lens-manifest.json | .venv/.installed
+	$(BIN)/lensport serve $(DEMO) --provider $(PROVIDER)
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
+
+bench: artifacts/gpt2-demo/lens-manifest.json $(DEMO)/lens-manifest.json | .venv/.dev .venv-optimum/.installed
+	$(BIN)/python -m benchmarks.speed artifacts/gpt2-demo $(DEMO) --provider $(PROVIDER) --optimum .venv-optimum/bin/python
+
+schemas: .venv/.installed
+	$(BIN)/python -m lensport_schemas.generate
+
+artifacts/%/lens-manifest.json: | artifacts/%.toml .venv/.installed
+	$(BIN)/lensport export artifacts/$*.toml --out artifacts/$*
+
+%/bin/pip:
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+
+.venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRA),export]'
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(BIN)/pip install --quiet -c constraints.txt --group dev
+	touch $@
+
+.venv-optimum/.installed: | .venv-optimum/bin/pip
+	.venv-optimum/bin/pip install --quiet --group optimum
+	touch $@
+
+.PRECIOUS: %/bin/pip

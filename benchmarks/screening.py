@@ -1,0 +1,72 @@
+"""The int8 screen against the dense readout, on prose, code and other scripts that no export has seen."""
+
+import argparse
+import inspect
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import lensport
+from benchmarks.workload import TEXT, manifest_of, print_table
+
+SCRIPTS = (
+    "Река берёт начало в невысоких холмах и течёт на север. "
+    "这条河发源于低矮的丘陵。 この川は北へ流れる。 ينبع النهر من التلال. "
+    "नदी उत्तर की ओर बहती है। Το ποτάμι κυλά βόρεια. 강은 북쪽으로 흐른다. 🌊🚂"  # noqa: RUF001
+)
+TEXTS = {"prose": TEXT, "code": inspect.getsource(textwrap.TextWrapper._wrap_chunks)[900:], "scripts": SCRIPTS}
+FLOAT32_ULPS = 16
+
+
+def compare(bundle, rows_wanted, texts):
+    """A row differs by a tie if, rank for rank, its logits are within float32's rounding of the dense ones."""
+    rows = ties = wrong = 0
+    with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
+        readout = fast._backend.service.engine.graphs.readout
+        length = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
+        for text in texts:
+            ids = [token.id for token in fast.tokenize(text[:3000])]
+            pieces = [ids[shift:][:128] for shift in range(0, 7 * length, 7)]
+            left = length
+            for number, piece in enumerate(pieces):
+                if left <= 0:
+                    break
+                request = {
+                    "input_token_ids": piece[:left],
+                    "max_new_tokens": 0,
+                    "filter_non_word_tokens": number % 3 == 2,
+                }
+                ours, theirs = (lens.analyze(**request).collect() for lens in (fast, dense))
+                # The last site is one row, though both modes show it.
+                ids_a, ids_b, a, b = (
+                    array.reshape(len(array), -1, 8)[:, :-1]
+                    for array in (ours.top_ids, theirs.top_ids, ours.top_logits, theirs.top_logits)
+                )
+                differs = (ids_a != ids_b).any(-1)
+                close = (np.abs(a - b) <= FLOAT32_ULPS * np.spacing(np.abs(b).max(-1, keepdims=True))).all(-1)
+                rows, ties, wrong = (
+                    rows + differs.size,
+                    ties + (differs & close).sum(),
+                    wrong + (differs & ~close).sum(),
+                )
+                left -= len(a)
+        redone = readout.redone_rows / readout.screened_rows
+    return [manifest_of(bundle)["model"]["repo_id"], rows, f"{redone:.1%}", int(ties), int(wrong)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundles", nargs="+", type=Path)
+    parser.add_argument("--rows", type=int, default=18000, help="for each bundle")
+    parser.add_argument("--text", type=Path, action="append", default=[], help="one more text file")
+    options = parser.parse_args()
+    texts = [*TEXTS.values(), *(path.read_text(encoding="utf-8") for path in options.text)]
+    rows = [compare(bundle, options.rows, texts) for bundle in options.bundles]
+    print_table(["Model", "Rows", "Redone densely", "Differ by a float32 tie", "Differ otherwise"], rows)
+    sys.exit(any(row[-1] for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Many clients, some of them rude, against a server on loopback. It stops by itself, and fails on any leak."""
+
+import argparse
+import http.client
+import json
+import random
+import socket
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from benchmarks.workload import hardware, manifest_of, prompt_ids
+from tests.support.commands import serving, wait_until
+
+STALL_TIMEOUT = 2
+BAD_BODIES = (b"{", b"[" * 5000, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_k": 1e9}', b"\xff" * 5_000_000)
+KINDS = {"read": 64, "disconnect": 20, "bad": 15, "stall": 1}
+
+
+def body_of(kind, dice, ids, sites):
+    if kind == "bad":
+        return dice.choice(BAD_BODIES)
+    if kind == "stall":
+        return json.dumps({"input_token_ids": ids, "max_new_tokens": 10**6, "top_k": 256})
+    request = {"input_token_ids": ids[: dice.randint(1, 12)], "max_new_tokens": dice.randint(0, 4)}
+    request |= {"sites": dice.sample(sites, dice.randint(0, 2)), "temperature": dice.choice([0, 0, 1])}
+    if dice.random() < 0.1:
+        request["interventions"] = [{"kind": "swap", "sites": sites[:1], "token_id": ids[0], "with_token_id": ids[1]}]
+    return json.dumps(request | ({"max_new_tokens": 200} if kind == "disconnect" else {}))
+
+
+def attempt(address, kind, body):
+    with closing(http.client.HTTPConnection(*address, timeout=120)) as connection:
+        connection.connect()
+        if kind == "stall":
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.request("POST", "/v1/lens/analyze", body)
+        response = connection.getresponse()
+        if response.status == 200 and kind == "disconnect":
+            response.readline()
+            return "left"
+        if response.status == 200 and kind == "stall":
+            time.sleep(4 * STALL_TIMEOUT)
+            return "stalled"
+        last = json.loads(response.read().splitlines()[-1])
+        return f"{response.status} {last.get('code', last['kind'])}"
+
+
+def client(address, number, ids, sites, deadline):
+    """One request, tried again after each 503 until it is admitted."""
+    dice, outcomes = random.Random(number), []
+    (kind,) = dice.choices(list(KINDS), list(KINDS.values()))
+    body = body_of(kind, dice, ids, sites)
+    while time.monotonic() < deadline:
+        outcomes.append(attempt(address, kind, body))
+        if not outcomes[-1].startswith("503"):
+            break
+        time.sleep(0.5 + dice.random())
+    return outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=lambda text: Path(text).resolve())
+    parser.add_argument("--requests", type=int, default=2000, help="not counting those that get 503")
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--most-seconds", type=int, default=900)
+    options = parser.parse_args()
+    ids, sites = prompt_ids(options.bundle, 64), [site["id"] for site in manifest_of(options.bundle)["sites"]]
+    outcomes, memory, start = Counter(), [], time.monotonic()
+    with (
+        serving(options.bundle, "--stall-timeout", STALL_TIMEOUT) as server,
+        ThreadPoolExecutor(options.clients) as pool,
+    ):
+        process, deadline = psutil.Process(server.process.pid), start + options.most_seconds
+        server.analyze(prompt="Start the tokenizer's threads.", max_new_tokens=1)
+        threads = process.num_threads()
+        results = pool.map(lambda number: client(server.address, number, ids, sites, deadline), range(options.requests))
+        for number, found in enumerate(results, 1):
+            outcomes.update(found or ["out of time"])
+            if number % (options.requests // 10) == 0:
+                memory.append(process.memory_info().rss // 10**6)
+        wait_until(lambda: not any(server.metric(f"lensport_{name}") for name in ("admitted", "running", "waiting")))
+        threads_after, unexpected = process.num_threads(), server.log.count("ERROR")
+    print(f"{hardware()}; {manifest_of(options.bundle)['model']['repo_id']}; {time.monotonic() - start:.0f} s")
+    print(f"Outcomes: {dict(outcomes)}\nResident MB at each tenth: {memory}")
+    print(f"No place is still held. Threads: {threads} before, {threads_after} after. Logged errors: {unexpected}")
+    expected = {"200 done", "400 invalid_request", "413 invalid_request", "503 model_unavailable", "left", "stalled"}
+    sys.exit(
+        bool(set(outcomes) - expected or threads_after > threads or unexpected or memory[-1] > 1.1 * max(memory[:5]))
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What the benchmarks share: a text, a server, and a timed request."""
+
+import http.client
+import json
+import platform
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from lensport.engine.cores import usable_cores
+
+TEXT = (
+    "The river rises in a range of low hills and runs north for ninety miles before it meets the sea. "
+    "In the eighteenth century its lower reaches carried timber, wool and slate, and three towns grew up where "
+    "the barges had to stop. When the railway came in 1862, the trade left within a decade, and the locks were "
+    "allowed to rot. Volunteers began to restore them a hundred years later, with little money and no plan. "
+)
+
+
+def prompt_ids(bundle, length):
+    ids = Tokenizer.from_file(str(Path(bundle, "tokenizer.json"))).encode(TEXT).ids
+    return (ids * length)[:length]
+
+
+def manifest_of(bundle):
+    return json.loads(Path(bundle, "lens-manifest.json").read_text())
+
+
+@dataclass
+class Timed:
+    seconds: float
+    first_token: float
+    lines: list
+
+
+def timed_request(server, **request):
+    """Through HTTP to the last byte. Lines are kept as bytes, so that parsing takes no core from the server."""
+    connection, lines, first = http.client.HTTPConnection(*server.address), [], None
+    start = time.perf_counter()
+    connection.request("POST", "/v1/lens/analyze", json.dumps(request))
+    for line in connection.getresponse():
+        lines.append(line)
+        if first is None and line.startswith(b'{"kind":"token"'):
+            first = time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    connection.close()
+    if not lines[-1].startswith(b'{"kind":"done"'):
+        raise RuntimeError(lines[-1].decode())
+    return Timed(seconds, first, lines)
+
+
+def hardware():
+    listing = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", listing)
+    features = [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni") if f" {flag} " in listing]
+    return f"{name[1] if name else platform.machine()}, {usable_cores()} cores ({', '.join(features)})"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

@@ -1,0 +1,92 @@
+"""The int8 copy of the unembedding that `screen.onnx` reads, with the size of its rounding errors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lensport_exporter.graphs.head import StoredHead
+
+GROUP = 32
+_SIGMAS = 6.0
+# Processors without VNNI add pairs of byte products in 16 bits, which larger weights would overflow.
+_WEIGHT_PEAK = 63
+_ROWS_AT_ONCE = 8192
+_STRONG_DIRECTIONS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Basis:
+    """`(w - mean) @ inward` for a token, dotted with `x @ outward` for a row, is `(w - mean) . x`.
+
+    A head's bias counts as one more column of `w`, against a 1 in `x`.
+    """
+
+    mean: Tensor
+    inward: Tensor
+    outward: Tensor
+
+
+def _token_rows(head: StoredHead, ids: Tensor) -> Tensor:
+    """As the bundle stores them, with the bias appended if there is one."""
+    rows = head.head.weight[ids].to(getattr(torch, head.dtype)).float()
+    return rows if head.head.bias is None else torch.cat([rows, head.head.bias[ids, None]], 1)
+
+
+def _balance(head: StoredHead, ids: Tensor, residuals: Tensor) -> _Basis:
+    """The basis in which tokens and rows have the same second moments, which makes rounding errors least."""
+    parts = ids.split(_ROWS_AT_ONCE)
+    mean = (torch.stack([_token_rows(head, part).double().sum(0) for part in parts]).sum(0) / len(ids)).float()
+    covariance = torch.zeros(len(mean), len(mean), dtype=torch.float64)
+    for part in parts:
+        centered = _token_rows(head, part) - mean
+        covariance += centered.T @ centered / len(ids)
+    variances, axes = torch.linalg.eigh(covariance)
+    spreads = variances.clamp(min=float(variances.mean()) * 1e-4 + 1e-30).sqrt()
+    rows = head.head.norm(residuals).double()
+    rows = torch.nn.functional.pad(rows, (0, len(mean) - rows.shape[1]), value=1) @ axes * spreads
+    energies, turn = torch.linalg.eigh(rows.T @ rows / len(rows))
+    # A small sample misses most directions, so each gets at least the average of the weaker ones.
+    floor = max(float(energies[:-_STRONG_DIRECTIONS].sum()) / len(mean), 1e-6 * float(energies[-1]), 1e-30)
+    weights = (energies.clamp(min=0) + floor) ** 0.25
+    noise = torch.from_numpy(np.random.default_rng(0).standard_normal(covariance.shape))
+    rotation = torch.linalg.qr(noise).Q
+    inward, outward = (axes / spreads @ turn) * weights, (axes * spreads @ turn) / weights
+    return _Basis(mean, (inward @ rotation).float(), (outward @ rotation).float())
+
+
+def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
+    real = torch.from_numpy(np.flatnonzero(head.real))
+    basis = _balance(head, real, residuals)
+
+    def transformed(ids: Tensor) -> Tensor:
+        return ((_token_rows(head, ids) - basis.mean) @ basis.inward) * (ids >= 0)[:, None]
+
+    peaks = torch.cat([transformed(part).abs().amax(1) for part in real.split(_ROWS_AT_ONCE)])
+    ordered, words = real[peaks.argsort(stable=True)], torch.from_numpy(head.words)
+    # Words and other tokens never share a group. An id of -1 fills the last group of each.
+    kinds = [ordered[words[ordered]], ordered[~words[ordered]]]
+    ids = torch.cat([torch.cat([kind, torch.full((-len(kind) % GROUP,), -1)]) for kind in kinds])
+    weight, scales, norms = [], [], []
+    for part in ids.split(_ROWS_AT_ONCE):
+        groups = transformed(part).unflatten(0, (-1, GROUP))
+        scales.append(groups.abs().amax((1, 2)).clamp(min=1e-15) / _WEIGHT_PEAK)
+        norms.append(groups.norm(dim=2).amax(1))
+        weight.append((groups / scales[-1][:, None, None]).round().to(torch.int8).flatten(0, 1))
+    width, groups = head.head.weight.shape[1], ids.reshape(-1, GROUP)
+    tensors = {
+        "weight": torch.cat(weight).T,
+        "ids": groups.int(),
+        "non_words": ~words[groups[:, 0]],
+        "scales": torch.cat(scales),
+        # Rounding to a step s adds a variance of s^2 / 12 to each term, in the weights and in the row.
+        "variances": torch.stack([torch.cat(scales), torch.cat(norms)]).square() * _SIGMAS**2 / 12,
+        "mix": basis.outward[:width],
+        "mix.offset": basis.outward[width:].sum(0),
+        "mean": basis.mean[:width, None],
+        "mean.offset": basis.mean[width:].sum(0, keepdim=True),
+    }
+    return {f"screen.{name}": tensor.numpy() for name, tensor in tensors.items()}

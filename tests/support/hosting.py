@@ -1,0 +1,71 @@
+"""Servers inside the test's process, where a test can hold the engine still or break the answers."""
+
+import contextlib
+import http.client
+import json
+import threading
+
+import waitress
+
+import lensport
+from lensport.server import listen
+from tests.support.commands import Server
+
+
+class Gate:
+    """Holds the decoder until it is opened, and records each run's batch size."""
+
+    def __init__(self, engine):
+        self.batches, self._permits, self._open = [], threading.Semaphore(0), False
+        decoder = engine.graphs.decoder
+        run = decoder.run
+
+        def gated(cache, *args, **options):
+            self.batches.append(cache.rows)
+            assert self._open or self._permits.acquire(timeout=60)
+            return run(cache, *args, **options)
+
+        decoder.run = gated
+
+    def allow_one(self):
+        self._permits.release()
+
+    def open(self):
+        self._open = True
+        self._permits.release()
+
+
+@contextlib.contextmanager
+def _running(server):
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        yield Server(f"http://127.0.0.1:{server.effective_port}")
+    finally:
+        server.task_dispatcher.shutdown()
+        server.trigger.pull_trigger(lambda: server.asyncore.close_all(server._map))
+        thread.join(10)
+
+
+@contextlib.contextmanager
+def hosting(bundle, **options):
+    """The server of `lensport serve`, with its app and a closed gate."""
+    app = lensport.create_app(bundle, **options)
+    gate = Gate(app.service.engine)
+    with _running(listen.create_server(app, listen.bind("127.0.0.1", 0))) as server:
+        try:
+            yield server, app, gate
+        finally:
+            gate.open()
+            app.close()
+
+
+def hosting_wsgi(application, **options):
+    return _running(waitress.create_server(application, host="127.0.0.1", port=0, **options))
+
+
+def open_stream(server, **request):
+    """A response whose lines are read, or not, as the test chooses. Closing it disconnects."""
+    connection = http.client.HTTPConnection(*server.address, timeout=60)
+    connection.request("POST", "/v1/lens/analyze", json.dumps(request), {"Connection": "close"})
+    return connection.getresponse()
