@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from benchmarks.workload import TEXT, hardware, print_table
-from lensport_exporter.lens.batch import batch_that_fits
 from lensport_exporter.lens.jacobian import PromptJacobian
+from lensport_exporter.lens.pace import pace_that_fits
 from lensport_exporter.model.source import pin
 from lensport_exporter.model.subject import load_subject
 
@@ -25,15 +25,12 @@ class PlainAutograd:
             block.register_forward_hook(lambda _block, _args, output: self.residuals.append(output.requires_grad_()))
         model.base_model(torch.tensor([ids] * REPLICAS), use_cache=False)
 
-    def rows(self, first, count):
+    def rows(self, first):
         *sources, target = self.residuals
-        parts = []
-        for start in range(first, first + count, REPLICAS):
-            cotangent = torch.zeros_like(target)
-            cotangent[range(REPLICAS), SKIP:-1, range(start, start + REPLICAS)] = 1
-            gradients = torch.autograd.grad(target, sources, cotangent, retain_graph=True)
-            parts.append(torch.stack([gradient[:, SKIP:-1].mean(1) for gradient in gradients]))
-        return torch.cat(parts, 1)
+        cotangent = torch.zeros_like(target)
+        cotangent[range(REPLICAS), SKIP:-1, range(first, first + REPLICAS)] = 1
+        gradients = torch.autograd.grad(target, sources, cotangent, retain_graph=True)
+        return torch.stack([gradient[:, SKIP:-1].mean(1) for gradient in gradients])
 
 
 def main():
@@ -41,25 +38,31 @@ def main():
     parser.add_argument("model", nargs="?", default="openai-community/gpt2")
     subject = load_subject(pin(parser.parse_args().model, None), add_bos=False)
     anatomy, positions = subject.anatomy, LENGTH - 1 - SKIP
-    ids, batch = (subject.text.prompter.prompt_ids(TEXT) * 2)[:LENGTH], batch_that_fits(anatomy, 0, positions)
-    makers = {
-        "Plain autograd": lambda: PlainAutograd(subject.source.folder, ids),
-        "lensport": lambda: PromptJacobian(anatomy, ids, blocks=range(anatomy.depth), skip=SKIP, batch=batch),
-    }
-    seconds, contenders, parts = dict.fromkeys(makers, 0.0), {}, {name: [] for name in makers}
-    # Batch by batch in turn, so that a machine's changing speed falls on all alike.
-    for first in range(0, anatomy.width, batch):
-        for name, make in makers.items():
-            start = time.perf_counter()
-            contenders[name] = contenders.get(name) or make()
-            parts[name].append(contenders[name].rows(first, batch))
-            seconds[name] += time.perf_counter() - start
-    plain, rows = torch.cat(parts["Plain autograd"], 1), []
-    for name, taken in seconds.items():
-        difference = ((torch.cat(parts[name], 1) - plain).norm(dim=(1, 2)) / plain.norm(dim=(1, 2))).max()
-        rows.append([name, f"{taken:.0f}", f"{seconds['Plain autograd'] / taken:.2f}x", f"{difference:.0e}"])
-    print(f"{hardware()}; {subject.source.name}, {LENGTH} tokens, batch {batch}\n")
-    print_table(["", "Seconds", "Speed-up", "Largest relative difference in J"], rows)
+    ids, pace = (subject.text.prompter.prompt_ids(TEXT) * 2)[:LENGTH], pace_that_fits(anatomy, positions, 1)
+
+    baseline, parts, theirs_took = PlainAutograd(subject.source.folder, ids), [], 0
+
+    def keep_pace(rows):
+        """The two take turns, so that a machine's changing speed falls on both alike."""
+        nonlocal theirs_took
+        while len(parts) * REPLICAS < rows:
+            began = time.perf_counter()
+            parts.append(baseline.rows(len(parts) * REPLICAS))
+            theirs_took += time.perf_counter() - began
+
+    start, sweeps = time.perf_counter(), []
+    jacobian = PromptJacobian(anatomy, ids, blocks=range(anatomy.depth), skip=SKIP, batch=pace.batch)
+    for first in range(0, anatomy.width, pace.sweep):
+        count = min(pace.sweep, anatomy.width - first)
+        sweeps.append(jacobian.rows(first, count, lambda share, a=first, n=count: keep_pace(a + share * n)))
+    ours_took, ours, plain = time.perf_counter() - start - theirs_took, torch.cat(sweeps, 1), torch.cat(parts, 1)
+
+    difference = ((ours - plain).norm(dim=(1, 2)) / plain.norm(dim=(1, 2))).max()
+    print(f"{hardware()}; {subject.source.name}, {LENGTH} tokens, {pace}\n")
+    print_table(
+        ["Plain autograd (s)", "lensport (s)", "Speed-up", "Largest relative difference in J"],
+        [[f"{theirs_took:.0f}", f"{ours_took:.0f}", f"{theirs_took / ours_took:.2f}x", f"{difference:.0e}"]],
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from lensport.terminal import note
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 10, 30
 
 
 @contextmanager
@@ -28,12 +28,13 @@ def progress_bar(title: str, total: int, done: int = 0, *, shown: bool = True) -
 
 
 def _lines(title: str, total: int, first: int) -> Callable[[int], None]:
-    start = due = time.monotonic()
+    start = time.monotonic()
+    due = start + _SECONDS_TO_FIRST_LINE
 
     def report(done: int) -> None:
         nonlocal due
         now = time.monotonic()
-        if done > first and (now >= due or done == total):
+        if done > first and now >= due:
             left = timedelta(seconds=round((now - start) * (total - done) / (done - first)))
             note(f"{title}: {done / total:.0%}, about {left} left")
             due = now + _SECONDS_BETWEEN_LINES

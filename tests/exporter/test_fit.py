@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from lensport_exporter.lens import backward
 from lensport_exporter.lens.checkpoint import Checkpoint
+from lensport_exporter.lens.pace import Pace
 from tests.support import tiny
 from tests.support.commands import QUICK_FIT, lensport, refusal, wait_until
 from tests.support.oracle import Oracle
@@ -55,6 +55,8 @@ def long_fit(model, tmp_path_factory):
         ("phi3", {"intermediate_size": 96}),
         ("qwen3", {}),
         ("opt", {}),
+        # Its last two blocks borrow the first two's keys and values, so gradients bypass a residual.
+        ("gemma4_text", tiny.BORROWING),
     ],
 )
 def test_j_is_the_brute_force_jacobian(family, changes, tmp_path):
@@ -64,7 +66,7 @@ def test_j_is_the_brute_force_jacobian(family, changes, tmp_path):
         f"transport.{block:04d}": np.mean(
             [oracle.jacobian(ids, block, SKIP) for ids in prompts_of(tmp_path / "lens")], 0
         )
-        for block in range(tiny.DEPTH)
+        for block in range(len(oracle.blocks))
     }
     assert_same(lens, expected, 1e-4)
 
@@ -105,11 +107,10 @@ def test_means_are_pooled_over_valid_positions_and_short_prompts_are_reported(mo
 
 
 @pytest.mark.parametrize("estimator", ["future_integrated", "same_position"])
-def test_batch_size_and_matrix_library_do_not_change_j(estimator, model_of, tmp_path, monkeypatch):
+def test_batch_size_and_collapsing_do_not_change_j(estimator, model_of, tmp_path, monkeypatch):
     options = (*QUICK_FIT, "--estimator", estimator)
     first = fit(model_of("gpt2"), tmp_path / "a", *options, "--batch-size", 5)
-    other_library = not backward.onednn_is_faster()
-    monkeypatch.setattr(backward, "onednn_is_faster", lambda: other_library)
+    monkeypatch.setattr("lensport_exporter.lens.fit.pace_that_fits", lambda *_: Pace(batch=7, sweep=7))
     assert_same(fit(model_of("gpt2"), tmp_path / "b", *options), first)
 
 
@@ -127,7 +128,7 @@ def test_an_interrupted_fit_resumes_to_the_same_j(number, model, long_fit, tmp_p
     process = subprocess.Popen(
         list(map(str, [sys.executable, "-m", "lensport", "fit", model, "--out", out, *LONG_FIT]))
     )
-    wait_until(lambda: (out / "checkpoint.safetensors").exists() and Checkpoint.load(out).progress.rows_done)
+    wait_until(lambda: (out / "checkpoint.safetensors").exists() and Checkpoint.load(out).progress.prompts_done)
     process.send_signal(number)
     assert process.wait() != 0
     assert "unfinished" in refusal("export", model, "--lens", out, "--out", tmp_path / "bundle")
@@ -166,7 +167,7 @@ def test_a_changed_fit_is_refused_by_name_and_kept(model, model_of, tmp_path):
         assert named in refusal("fit", model, "--out", out, *options, *change)
     assert "model (its weights) changed" in refusal("fit", model_of("olmo2"), "--out", out, *options)
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
-    (out / "checkpoint.safetensors").write_bytes(before["checkpoint.safetensors"][:-1] + b"?")
+    (out / "checkpoint.safetensors").write_bytes(before["checkpoint.safetensors"][:-8] + b"damaged!")
     assert "damaged" in refusal("fit", model, "--out", out, *options)
 
 

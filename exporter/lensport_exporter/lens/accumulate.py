@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from lensport.errors import LensportError
 from lensport.terminal import note
 from lensport_exporter.lens.checkpoint import Checkpoint, Progress
 from lensport_exporter.lens.jacobian import PromptJacobian, random_signs
+from lensport_exporter.lens.pace import Pace
 from lensport_exporter.lens.team import Team
 from lensport_exporter.model.anatomy import Anatomy
 from lensport_exporter.progress import progress_bar
@@ -35,49 +36,63 @@ def valid_positions(token_ids: list[int], skip: int) -> int:
     return max(0, len(token_ids) - 1 - skip)
 
 
-def lead(anatomy: Anatomy, checkpoint: Checkpoint, team: Team, batch: int, folder: Path) -> None:
-    """Bring `checkpoint` to the end of its prompts. Ctrl-C saves it first; kill -9 loses only the last moments."""
+def lead(anatomy: Anatomy, checkpoint: Checkpoint, team: Team, pace: Pace, folder: Path) -> None:
+    """Bring `checkpoint` to the end of its prompts. Ctrl-C saves it first, and only the band under way is lost."""
     progress, width = checkpoint.progress, anatomy.width
     lengths = [valid_positions(ids, progress.identity.skip_first) for ids in progress.prompts]
-    done = width * sum(lengths[: progress.prompts_done]) + progress.rows_done * sum(
-        lengths[progress.prompts_done :][:1]
-    )
     due = 0.0
-    with progress_bar("Fitting", width * sum(lengths), done) as report, _deferred_interrupt() as interrupted:
-        for band in bands(anatomy, progress, team, batch):
-            _add(checkpoint, band, lengths[band.prompt])
-            done += band.rows.shape[1] * lengths[band.prompt]
-            start = time.monotonic()
-            if start >= due or interrupted.is_set():
-                checkpoint.save(folder)
-                due = start + (time.monotonic() - start) / _SHARE_OF_TIME_SAVING
-            report(done)
+
+    def work(prompt: int, rows: float) -> int:
+        return width * sum(lengths[:prompt]) + int(rows * sum(lengths[prompt : prompt + 1]))
+
+    with (
+        progress_bar("Fitting", work(len(lengths), 0), work(progress.prompts_done, progress.rows_done)) as show,
+        _deferred_interrupt() as interrupted,
+    ):
+
+        def report(prompt: int, rows: float) -> None:
+            show(work(prompt, rows))
             if interrupted.is_set():
+                checkpoint.save(folder)
                 note(f"The fit is saved in {folder}; run the same command to resume it")
                 raise KeyboardInterrupt
+
+        for band in bands(anatomy, progress, team, pace, report):
+            _add(checkpoint, band, lengths[band.prompt])
+            if (start := time.monotonic()) >= due:
+                checkpoint.save(folder)
+                due = start + (time.monotonic() - start) / _SHARE_OF_TIME_SAVING
+            report(progress.prompts_done, progress.rows_done)
     progress.prompts_done = len(lengths)
     checkpoint.save(folder)
 
 
-def bands(anatomy: Anatomy, progress: Progress, team: Team, batch: int) -> Iterator[_Band]:
-    """All that `progress` still lacks. Each member computes its stripe of a band, and the leader gets the sum."""
-    identity, width = progress.identity, anatomy.width
-    first_row = progress.rows_done
+def bands(
+    anatomy: Anatomy, progress: Progress, team: Team, pace: Pace, report: Callable[[int, float], None] = lambda *_: None
+) -> Iterator[_Band]:
+    """All that `progress` still lacks. Each member computes its stripe of a band, and the leader gets the sum.
+
+    `report` gets a prompt's index, and how many of its rows are done.
+    """
+    identity, width, first_row = progress.identity, anatomy.width, progress.rows_done
+
+    def report_share(share: float) -> None:
+        report(index, first + share * rows.shape[1])
+
     for index in range(progress.prompts_done, len(progress.prompts)):
         ids = progress.prompts[index]
         if not (positions := valid_positions(ids, identity.skip_first)):
             continue
         signs = random_signs(identity.seed, index, width, positions) if identity.estimator == "same_position" else None
         jacobian = PromptJacobian(
-            anatomy, ids, blocks=identity.sites, skip=identity.skip_first, batch=batch, signs=signs
+            anatomy, ids, blocks=identity.sites, skip=identity.skip_first, batch=pace.batch, signs=signs
         )
-        for first in range(first_row, width, batch * team.size):
-            rows = torch.zeros(
-                len(identity.sites) - 1, min(batch * team.size, width - first), width, device=team.device
-            )
-            stripe = rows[:, team.rank * batch : (team.rank + 1) * batch]
+        for first in range(first_row, width, pace.sweep * team.size):
+            count = min(pace.sweep * team.size, width - first)
+            rows = torch.zeros(len(identity.sites) - 1, count, width, device=team.device)
+            stripe = rows[:, team.rank * pace.sweep : (team.rank + 1) * pace.sweep]
             if stripe.numel():
-                stripe.copy_(jacobian.rows(first + team.rank * batch, stripe.shape[1]))
+                stripe.copy_(jacobian.rows(first + team.rank * pace.sweep, stripe.shape[1], report_share))
             team.sum_to_leader(rows)
             yield _Band(index, first, rows.cpu(), jacobian.residual_sums)
         first_row = 0

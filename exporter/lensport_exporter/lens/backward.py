@@ -1,82 +1,112 @@
-"""Layers with cheap backward passes, for a batch whose rows all hold the same prompt.
+"""Cheaper backward passes for norms, feed-forward layers and attention, worked out once for all cotangents."""
 
-Each computes its forward pass and its derivative once, from row 0, and uses them for every cotangent.
-"""
-
-import platform
-from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.utils._pytree import tree_map
 
+from lensport_exporter.lens.feedforward import FeedForward, find_feed_forwards, linearize
+from lensport_exporter.model import overrides
 from lensport_exporter.model.anatomy import Anatomy
-from lensport_exporter.model.layers import ACTIVATIONS, Linear, Norm
+from lensport_exporter.model.attention import Attention
+from lensport_exporter.model.layers import Norm
 
-Pullback = Callable[[Tensor], Tensor]
-
-
-def shared_forwards(anatomy: Anatomy) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    rules: dict[nn.Module, Callable[[Tensor], tuple[Tensor, Pullback]]] = {}
-    rules |= {module: partial(_linear, layer) for module, layer in anatomy.linears.items()}
-    rules |= {module: partial(_activation, name) for module, name in anatomy.activations.items()}
-    # PyTorch's own LayerNorm already has a one-pass backward kernel.
-    rules |= {module: partial(_rms_norm, norm) for module, norm in anatomy.norms.items() if not norm.centered}
-    return {module: partial(_Shared.apply, rule) for module, rule in rules.items()}
+Pullback = Callable[[Tensor], Tensor | tuple[Tensor, ...]]
 
 
-class _Shared(torch.autograd.Function):
+@contextmanager
+def quick_pullbacks(anatomy: Anatomy) -> Iterator[dict[nn.Module, FeedForward]]:
+    """For one forward pass whose backward passes run under `vmap`. Collects the feed-forward layers that it took."""
+    candidates, taken = find_feed_forwards(anatomy), {}
+    calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def replace(module: nn.Module, args: Any, output: Any) -> Any:
+        if module in anatomy.linears:
+            calls[module] = args[0], output
+            return None
+        inner = [(anatomy.linears[child], *call) for child, call in calls.items() if child in module.children()]
+        calls.clear()
+        if not args or not args[0].requires_grad:
+            return None
+        if module in anatomy.norms:
+            return _Replaced.apply(_norm_pullback(anatomy.norms[module], args[0].detach()), output.detach(), args[0])
+        if (layer := linearize(args[0], output, inner)) is None:
+            return None
+        taken[module] = layer
+        return _Replaced.apply(layer.pullback, output.detach(), args[0])
+
+    with overrides.hooks([*anatomy.linears, *anatomy.norms, *candidates], replace):
+        yield taken
+
+
+def quick_attention(
+    layer: Attention, earlier: tuple[Tensor, Tensor], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """`layer` on a batch of one, after the constant keys and values of `earlier` positions."""
+    (_, heads, length, _), groups = query.shape, layer.key_heads
+    keys, values = (torch.cat([before, own.detach()], 2) for before, own in zip(earlier, (key, value), strict=True))
+    weights, scores = (part[0] for part in layer.weigh(query.detach(), keys))
+    slopes = weights * layer.scale * (1 - (scores / layer.softcap).square() if layer.softcap else 1)
+    queries, keys, values = query.detach().reshape(groups, -1, layer.key_width), keys[0], values[0]
+    mixed, own_weights = weights @ values, weights[..., -length:].mT.contiguous()
+
+    def pullback(gradient: Tensor) -> tuple[Tensor, ...]:
+        # As [groups, queries, rows, ...], the rows join the axis before or after them, and each product is one call.
+        rows = len(gradient)
+        grouped = gradient[:, 0].permute(2, 1, 0, 3).contiguous().view(groups, -1, rows, layer.value_width)
+        to_scores = (grouped.flatten(1, 2) @ values.mT).unflatten(1, (-1, rows))
+        to_scores.sub_(grouped @ mixed[..., None]).mul_(slopes[:, :, None])
+        to_query = (to_scores.flatten(1, 2) @ keys).view(heads, length, rows, -1).permute(2, 0, 1, 3)
+        to_key = (to_scores.flatten(2).mT @ queries).unflatten(1, (rows, -1))[:, :, -length:].transpose(0, 1)
+        to_value = (own_weights @ grouped.flatten(2)).unflatten(2, (rows, -1)).permute(2, 0, 1, 3)
+        return to_query[:, None], to_key[:, None], to_value[:, None]
+
+    output: Tensor = _Replaced.apply(pullback, mixed.view(1, heads, length, -1).transpose(1, 2), query, key, value)
+    return output
+
+
+class _Replaced(torch.autograd.Function):
+    """`output`, whose gradient reaches the `inputs` by `pullback`."""
+
     @staticmethod
-    def forward(ctx: Any, rule: Callable[[Tensor], tuple[Tensor, Pullback]], x: Tensor) -> Tensor:
-        # A few families flatten the batch into the tokens, and then no axis is known to repeat.
-        output, ctx.pullback = rule(x[:1] if x.ndim > 2 else x)
-        return output.expand(len(x), *output.shape[1:]).contiguous()
+    def forward(ctx: Any, pullback: Pullback, output: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.pullback = pullback
+        return output.clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.pullback(gradients[0])
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        found = _AllRows.apply(ctx.pullback, gradients[0])
+        return None, None, *([found] if isinstance(found, Tensor) else found)
 
 
-def _linear(layer: Linear, x: Tensor) -> tuple[Tensor, Pullback]:
-    def pullback(gradient: Tensor) -> Tensor:
-        if gradient.ndim == 3 and gradient.stride(1) == 0:
-            # The last block's last product gets the same cotangent at every position.
-            return (gradient[:, :1] @ layer.weight).expand(-1, gradient.shape[1], -1)
-        if gradient.is_cpu and gradient.dtype == torch.float32 and onednn_is_faster():
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(gradient, layer.weight.T, None, "none", [], "")
-            return product
-        return gradient @ layer.weight
+class _AllRows(torch.autograd.Function):
+    """Hands `pullback` all of `vmap`'s rows as a first axis. `vmap` itself would copy a batched product's matrices."""
 
-    return functional.linear(x, layer.weight, layer.bias), pullback
+    @staticmethod
+    def forward(pullback: Pullback, gradient: Tensor) -> Any:
+        return tree_map(lambda rows: rows[0], pullback(gradient[None]))
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
 
-def _activation(name: str, x: Tensor) -> tuple[Tensor, Pullback]:
-    with torch.enable_grad():
-        leaf = x.detach().requires_grad_()
-        output = ACTIVATIONS[name](leaf)
-        (slope,) = torch.autograd.grad(output.sum(), leaf)
-    return output.detach(), lambda gradient: gradient * slope
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+        pullback, gradient = args
+        return pullback(gradient.movedim(in_dims[1], 0)), 0
 
 
-def _rms_norm(norm: Norm, x: Tensor) -> tuple[Tensor, Pullback]:
-    exact = x.float()
+def _norm_pullback(norm: Norm, x: Tensor) -> Pullback:
+    exact = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
     inverse = torch.rsqrt(exact.square().mean(-1, keepdim=True) + norm.eps)
-    diagonal = (norm.gain * inverse).to(x.dtype)
-    radial = (exact * inverse).to(x.dtype)
+    diagonal, radial = (norm.gain * inverse).to(x.dtype), (exact * inverse).to(x.dtype)
 
     def pullback(gradient: Tensor) -> Tensor:
         scaled = gradient * diagonal
-        return scaled.addcmul_(torch.linalg.vecdot(scaled, radial)[..., None], radial, value=-1 / x.shape[-1])
+        scaled.addcmul_(torch.linalg.vecdot(scaled, radial)[..., None], radial, value=-1 / x.shape[-1])
+        return scaled.sub_(scaled.mean(-1, keepdim=True)) if norm.centered else scaled
 
-    return norm(exact).to(x.dtype), pullback
-
-
-@cache
-def onednn_is_faster() -> bool:
-    """MKL holds back on AMD processors. Decided by vendor, not by timing, so that a fit repeats exactly."""
-    listing = Path("/proc/cpuinfo")
-    processor = listing.read_text() if listing.exists() else platform.processor()
-    return "AuthenticAMD" in processor and torch.backends.mkldnn.is_available()
+    return pullback

@@ -14,9 +14,9 @@ from lensport_exporter import versions
 from lensport_exporter.corpus.files import read_corpus
 from lensport_exporter.corpus.sampled import sample_prompt
 from lensport_exporter.lens import accumulate, convergence
-from lensport_exporter.lens.batch import batch_that_fits
 from lensport_exporter.lens.checkpoint import CHECKPOINT, Checkpoint, Identity
 from lensport_exporter.lens.lens import Centering, FitPrompt, Lens, write_lens
+from lensport_exporter.lens.pace import pace_that_fits
 from lensport_exporter.lens.team import Team
 from lensport_exporter.model.subject import Subject
 from lensport_exporter.progress import progress_bar
@@ -71,8 +71,8 @@ def fit_lens(subject: Subject, order: Order, folder: Path, team: Team) -> Lens |
     if len(set(map(msgspec.json.encode, team.everyone(identity)))) > 1:
         raise LensportError("the processes of this fit were given different models or settings")
     length = identity.max_seq_len - 1 - identity.skip_first
-    batch = min(team.everyone(settings.batch_size or batch_that_fits(anatomy, identity.sites[0], length)))
-    batch = min(batch, anatomy.width)
+    paces = team.everyone(pace_that_fits(anatomy, length, team.size, settings.batch_size))
+    pace = min(paces, key=lambda each: (each.sweep, each.batch))
     held: list[Checkpoint] = []
 
     def prepare() -> Checkpoint:
@@ -82,15 +82,15 @@ def fit_lens(subject: Subject, order: Order, folder: Path, team: Team) -> Lens |
     progress = team.from_leader(lambda: prepare().progress)
     try:
         if not team.leads:
-            for _ in accumulate.bands(anatomy, progress, team, batch):
+            for _ in accumulate.bands(anatomy, progress, team, pace):
                 pass
             return None
-        accumulate.lead(anatomy, held[0], team, batch, folder)
+        accumulate.lead(anatomy, held[0], team, pace, folder)
     except torch.OutOfMemoryError as error:
         raise LensportError(
-            f"out of memory at --batch-size {batch}; run again with less, and the fit resumes"
+            f"out of memory at --batch-size {pace.batch}; run again with less, and the fit resumes"
         ) from error
-    lens = _lens_of(held[0], subject, settings, batch)
+    lens = _lens_of(held[0], subject, settings, pace.batch)
     write_lens(folder, lens)
     note(convergence.advice(lens.report.split_half_convergence, sum(progress.counts)))
     return lens

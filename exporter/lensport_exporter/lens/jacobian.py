@@ -1,4 +1,4 @@
-"""One prompt's contribution to J, a batch of rows at a time.
+"""One prompt's contribution to J, some rows at a time.
 
 With B(t, s) = d h_last[t] / d h[s] and the valid positions P = skip .. T-2:
 
@@ -6,21 +6,21 @@ With B(t, s) = d h_last[t] / d h[s] and the valid positions P = skip .. T-2:
     same_position       the mean of B(s, s) over P
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lensport.errors import LensportError
-from lensport_exporter.lens.backward import shared_forwards
-from lensport_exporter.model import overrides
+from lensport_exporter.lens.backward import quick_attention, quick_pullbacks
 from lensport_exporter.model.anatomy import Anatomy
 from lensport_exporter.model.source import UnsupportedModel
 
 
 class PromptJacobian:
-    """A forward pass over the valid positions, kept for many backward passes.
+    """A forward pass over the valid positions, cut at each block's output and kept for many backward passes.
 
     The skipped positions can't depend on later ones, so they enter only as constant keys and values.
     `blocks` ascend and end with the last block. `signs` `[width, positions]` selects `same_position`.
@@ -38,46 +38,77 @@ class PromptJacobian:
     ) -> None:
         ids = torch.tensor([token_ids[:-1]], device=anatomy.model.device)
         whole, prefix = _whole_pass(anatomy, ids, skip)
+        self._blocks, self._batch, self._modules = list(blocks), batch, anatomy.blocks
+        self._outputs: dict[int, Tensor] = {}
+        self._leaves: dict[int, Tensor] = {}
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = (early.expand(batch, -1, -1, -1) for early in prefix[layer])
-            return anatomy.attention[layer](query, torch.cat([keys, key], 2), torch.cat([values, value], 2))
+            return quick_attention(anatomy.attention[layer], prefix[layer], query, key, value)
 
-        def start_graph(block: int, residual: Tensor) -> Tensor:
-            return residual.detach().requires_grad_() if block == blocks[0] else residual
+        def cut(block: int, residual: Tensor) -> Tensor:
+            if block < blocks[0]:
+                return residual
+            self._outputs[block], self._leaves[block] = residual, residual.detach().requires_grad_()
+            return self._leaves[block].clone()
 
-        positions = torch.arange(skip, ids.shape[1], device=ids.device).expand(batch, -1)
-        with torch.enable_grad(), overrides.forwards(shared_forwards(anatomy)), anatomy.attending(attend):
-            residuals = anatomy.residuals(ids[:, skip:].repeat(batch, 1), positions, start_graph)
+        positions = torch.arange(skip, ids.shape[1], device=ids.device)[None]
+        with torch.enable_grad(), quick_pullbacks(anatomy) as self._feed_forwards, anatomy.attending(attend):
+            residuals = anatomy.residuals(ids[:, skip:], positions, cut)
         _check_same(residuals[-1][0].detach(), whole[-1][0, skip:])
-        *self._sources, self._target = (residuals[block] for block in blocks)
         self._signs = None if signs is None else signs.to(ids.device)
         self.residual_sums = torch.stack([whole[block][0, skip:].double().sum(0) for block in blocks]).cpu()
 
-    def rows(self, first: int, count: int) -> Tensor:
-        """Rows `first .. first + count` of J for each block but the last: `[blocks, count, width]`, float32."""
-        batch, length, width = self._target.shape
-        total = self._target.new_zeros(len(self._sources), batch, width, dtype=torch.float32)
-        if not self._sources:
-            return total[:, :count]
-        rows = torch.arange(first, first + batch, device=total.device).clamp(max=width - 1)
-        cotangent = torch.nn.functional.one_hot(rows, width).to(self._target)[:, None].expand(-1, length, -1)
-        weights = total.new_ones(batch, length) if self._signs is None else self._signs[rows]
-        if self._signs is not None:
-            cotangent = cotangent * weights[..., None].to(cotangent)
+    def rows(self, first: int, count: int, report: Callable[[float], None] = lambda _: None) -> Tensor:
+        """Rows `first .. first + count` of J for each block but the last: `[blocks, count, width]`, float32.
 
-        def reducer(index: int, gradient: Tensor) -> None:
-            total[index] = (weights[:, None] @ gradient.float())[:, 0]
+        All of them go back through one block, then the one before. `report` gets the share that is done.
+        """
+        *sources, last = self._blocks
+        target = self._outputs[last].detach()
+        _, length, width = target.shape
+        signs = target.new_ones(count, length) if self._signs is None else self._signs[first : first + count].to(target)
+        one_hot = torch.nn.functional.one_hot(torch.arange(first, first + count), width).to(target)
+        gradients = {last: one_hot[:, None] * signs[..., None]}
+        total, room = target.new_zeros(len(sources), count, width, dtype=torch.float32), None
+        for done, block in enumerate(range(last, self._blocks[0], -1)):
+            layers = [self._feed_forwards[m] for m in self._modules[block].modules() if m in self._feed_forwards]
+            with ExitStack() as stack:
+                if layers and layers[0].pays_to_collapse(count):
+                    room = target.new_empty(length, width, width) if room is None else room
+                    stack.enter_context(layers[0].collapsed(room))
+                for rows in self._pull_back(block, gradients):
+                    report((done + rows / count) / (last - self._blocks[0]))
+            if block - 1 in sources:
+                parts = zip(signs.split(self._batch), gradients[block - 1].split(self._batch), strict=True)
+                sums = [weights[:, None].float() @ gradient.float() for weights, gradient in parts]
+                total[sources.index(block - 1)] = torch.cat(sums)[:, 0] / length
+        return total
 
-        # Hooks reduce each block's gradient as it passes, so only one is alive at a time.
-        handles = [h.register_hook(lambda g, i=i: reducer(i, g)) for i, h in enumerate(self._sources) if i]
-        try:
-            (gradient,) = torch.autograd.grad(self._target, self._sources[0], cotangent, retain_graph=True)
-        finally:
-            for handle in handles:
-                handle.remove()
-        reducer(0, gradient)
-        return total[:, :count] / length
+    def _pull_back(self, block: int, gradients: dict[int, Tensor]) -> Iterator[int]:
+        """Turn the block's gradients into the previous block's, in place, and yield how many rows are done.
+
+        A block that borrows an earlier one's keys or values sends gradients further back too.
+        """
+        output, own = self._outputs[block], gradients.pop(block)
+        earlier = {index: leaf for index, leaf in self._leaves.items() if index < block}
+
+        def backward(cotangent: Tensor) -> dict[int, Tensor]:
+            found = torch.autograd.grad(
+                output, list(earlier.values()), cotangent[None], retain_graph=True, allow_unused=True
+            )
+            return {index: part[0] for index, part in zip(earlier, found, strict=True) if part is not None}
+
+        for start in range(0, len(own), self._batch):
+            rows = slice(start, min(start + self._batch, len(own)))
+            with torch.autograd.set_multithreading_enabled(False):
+                parts = torch.vmap(backward)(own[rows])
+            own[rows] = parts.pop(block - 1)
+            for index, part in parts.items():
+                if index not in gradients:
+                    gradients[index] = torch.zeros_like(own)
+                gradients[index][rows] += part
+            yield rows.stop
+        gradients[block - 1] = own.add_(gradients[block - 1]) if block - 1 in gradients else own
 
 
 def random_signs(seed: int, prompt_index: int, width: int, positions: int) -> Tensor:

@@ -27,6 +27,11 @@ class Attention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From `[batch, heads, length, width]` to `[batch, length, heads, width]`; queries are the last keys."""
+        weights, _ = self.weigh(query, key)
+        return (weights @ value).reshape(*query.shape[:3], -1).transpose(1, 2)
+
+    def weigh(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights and the capped scores, both `[batch, key heads, heads in a group * length, keys]`."""
         batch, heads, length, _ = query.shape
         keys = torch.arange(key.shape[2], device=query.device)
         distance = keys[-length:, None] - keys
@@ -36,8 +41,7 @@ class Attention:
         scores = grouped @ key.transpose(2, 3)
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
-        weights = (scores + mask.repeat(heads // self.key_heads, 1)).softmax(-1)
-        return (weights @ value).reshape(batch, heads, length, -1).transpose(1, 2)
+        return (scores + mask.repeat(heads // self.key_heads, 1)).softmax(-1), scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,11 @@ class _Mask:
     """Stands in for a mask tensor. A model that computes with its mask fails on it, and is refused."""
 
     allows: Callable[..., Tensor]
+
+    def __getitem__(self, axes: tuple[object, ...]) -> "_Mask":
+        if any(axis not in (slice(None), slice(0, None)) for axis in axes):
+            raise TypeError("only all of a mask can be taken")
+        return self
 
 
 def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> list[Attention]:
