@@ -2,6 +2,7 @@ PYTHON ?= python3
 # `make run EXTRA=gpu` installs ONNX Runtime's CUDA build. After changing it, delete .venv.
 EXTRA ?= cpu
 PROVIDER ?= auto
+TESTS ?= not slow
 BIN := .venv/bin
 DEMO := artifacts/smollm2-demo
 
@@ -15,7 +16,7 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -m '$(TESTS)'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

@@ -65,7 +65,7 @@ class Device:
             raise LensportError(f"the provider must be auto, cuda or cpu, not {brief(provider)}")
         self.ort = onnx_runtime()
         self.threads = threads or usable_cores()
-        self.name: Literal["cuda", "cpu"] = "cpu"
+        self.name: str = "cpu"
         self.fallback_reason: str | None = None
         if provider != "cpu" and _CUDA in self.ort.get_available_providers():
             self.fallback_reason = self._try_cuda(probe)

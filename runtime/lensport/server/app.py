@@ -1,5 +1,6 @@
 """The WSGI app: its routes, and the one handler that turns errors into responses."""
 
+import logging
 import os
 from os import PathLike
 from typing import Any
@@ -19,6 +20,8 @@ from lensport.server.status import Status
 from lensport.service import start_service
 
 _SECONDS_FOR_LAST_LINES = 3
+
+log = logging.getLogger("lensport")
 
 
 class App(falcon.App[falcon.Request, falcon.Response]):
@@ -52,7 +55,10 @@ class App(falcon.App[falcon.Request, falcon.Response]):
     def close(self, grace: float = 0) -> None:
         """Admit no more, give open streams `grace` seconds, and end those left with an error line."""
         self.admission.drain(grace)
+        still_open = self.admission.taken
         self.service.engine.close("the server is shutting down")
+        if still_open:
+            log.warning("streams are still open after %g s (drain_timeout); ending them", grace)
         self.admission.drain(_SECONDS_FOR_LAST_LINES)
 
     def _refuse(self, request: falcon.Request, response: falcon.Response, error: Exception, _params: Any) -> None:

@@ -57,7 +57,7 @@ class Vocabulary:
 
     def bytes_of(self, token_id: int) -> bytes:
         added = self._added.get(token_id)
-        piece: str = added.content if added else self._tokenizer.id_to_token(token_id)
+        piece: str = added.content if added else self._tokenizer.id_to_token(token_id) or ""
         # Gemma lists runs of spaces both as pieces and as added tokens, and they mean spaces.
         if self.kind == "sentencepiece" and (not added or self._tokenizer.model.token_to_id(piece) is not None):
             fallback = _FALLBACK_BYTE.fullmatch(piece) if self.covers_all_bytes else None

@@ -1,0 +1,140 @@
+"""Other people's lenses in, and ours out."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import lensport
+from lensport_exporter.lens.adopt import adopt_lens
+from lensport_exporter.lens.checkpoint import Checkpoint
+from lensport_exporter.lens.formats import read_stored
+from lensport_exporter.lens.published import locate_lens
+from lensport_exporter.model.source import pin
+from lensport_exporter.model.subject import load_subject
+from tests.support import commands
+from tests.support.hub import COMMIT, mock_hub
+from tests.support.oracle import Oracle, assert_matches
+from tests.support.tiny import WIDTH
+
+J = {block: torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(block)).half() for block in (0, 1)}
+PT = {"J": J, "n_prompts": 5, "source_layers": [0, 1], "d_model": WIDTH}
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.fixture(scope="module")
+def adopt(model):
+    subject = load_subject(pin(str(model), None), add_bos=False)
+    return lambda source, sites=None: adopt_lens(locate_lens(str(source), subject.source.name), subject, sites)
+
+
+def saved(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(content, path)
+    return path
+
+
+def assert_is_j(lens):
+    np.testing.assert_array_equal(list(lens.transports.values()), [J[0], J[1], np.eye(WIDTH)])
+
+
+def test_a_reference_file_becomes_a_bundle_that_says_what_is_unproved(model, tmp_path):
+    source, out = saved(tmp_path / "lens.pt", PT), tmp_path / "out"
+    outcome = commands.lensport("export", model, "--lens", source, "--sites", "1", "--add-bos", "--out", out)
+    assert "names no model" in outcome.err and "names no model" in (out / "validation.json").read_text()
+    assert torch.equal(load_file(out / "transports.safetensors")["transport.0000"], J[1].float())
+    with lensport.open(out) as lens:
+        assert lens.sites == ["block.001.post", "block.002.post"]
+        messages = commands.messages_of(lens, "Imported", max_new_tokens=2)
+    assert messages[1]["tokens"][0]["text"] == "<s>"
+    assert_matches(Oracle(model, out), messages)
+
+
+def test_a_checkpoint_is_divided_by_its_count_with_a_warning(adopt, tmp_path):
+    lens = adopt(saved(tmp_path / "ckpt.pt", {"jacobian_sum": {b: 4 * m.float() for b, m in J.items()}, "n_done": 4}))
+    assert_is_j(lens)
+    assert "unfinished" in lens.origin.notes[0]
+
+
+def test_a_bare_folder_of_transports_keeps_its_means(adopt, tmp_path):
+    tensors = {f"transport.{i:04d}": matrix for i, matrix in enumerate([*J.values(), torch.eye(WIDTH).half()])}
+    means = {f"mean.source.{i:04d}": torch.full([WIDTH], i + 1.0).half() for i in range(3)}
+    save_file(tensors | means | {"mean.target": torch.full([WIDTH], 3.0).half()}, tmp_path / "transports.safetensors")
+    lens = adopt(tmp_path)
+    assert_is_j(lens)
+    np.testing.assert_array_equal(lens.project(1, np.full(WIDTH, 2.0)), np.full(WIDTH, 3.0))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"J": {0: torch.eye(8), 1: torch.eye(8)}}, "width is 32"),
+        ({"J": J | {2: J[0], 3: J[0]}}, "depth is 3"),
+        ({"J": J | {2: J[0]}}, "deeper model"),
+        ({"J": {0: J[0]}}, "--sites 0-0"),
+        ({"J": J | {1: (J[1].float() * 7e4).half()}}, "non-finite"),
+        ({"J": {}}, "holds no J"),
+        ({"J": {0: "text"}}, "not a readable lens"),
+        ({"weights": J}, "not a lens"),
+    ],
+)
+def test_a_lens_that_does_not_fit_is_refused(content, cause, adopt, tmp_path):
+    with pytest.raises(lensport.LensportError, match=cause):
+        adopt(saved(tmp_path / "lens.pt", content))
+
+
+def test_pickled_code_never_runs(adopt, tmp_path):
+    with pytest.raises(lensport.LensportError, match="pickled code"):
+        adopt(saved(tmp_path / "lens.pt", PT | {"extra": Payload(tmp_path / "ran")}))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_another_models_lens_is_refused_by_fingerprint(adopt, bundle_of):
+    with pytest.raises(lensport.LensportError, match="fitted on another model"):
+        adopt(bundle_of("olmo2"))
+
+
+def test_hub_files_and_neuronpedias_layout_are_found_and_pinned(adopt, bundle, tmp_path):
+    for name, listed, content in (("base", "owner/qwen3", PT), ("chat", "owner/qwen3-instruct", {"J": {}})):
+        folder = tmp_path / "repo" / name / "jlens/Salesforce-wikitext"
+        saved(folder / f"{name}_jacobian_lens.pt", content)
+        (folder / "config.yaml").write_text(f"hf_model_name: {listed}\n")
+    inner = "base/jlens/Salesforce-wikitext/base_jacobian_lens.pt"
+    with mock_hub({"neuronpedia/jacobian-lens": tmp_path / "repo", "owner/ours": bundle}, tmp_path):
+        for source, recorded in (
+            ("neuronpedia", f"neuronpedia@{COMMIT}"),
+            (f"neuronpedia/jacobian-lens@main/{inner}", f"neuronpedia/jacobian-lens@{COMMIT}/{inner}"),
+            (tmp_path / "repo", "repo"),
+        ):
+            assert_is_j(lens := adopt(source))
+            assert lens.origin.source == recorded
+        assert adopt("owner/ours@main").origin.model_match == "fingerprint"
+        with pytest.raises(lensport.LensportError, match="no lens for owner/other"):
+            locate_lens("neuronpedia", "owner/other")
+
+
+def test_save_pt_writes_the_references_fields(adopt, bundle, tmp_path):
+    commands.lensport("save-pt", bundle, "--out", tmp_path / "lens.pt")
+    content, ours = torch.load(tmp_path / "lens.pt", weights_only=True), load_file(bundle / "transports.safetensors")
+    assert (content["n_prompts"], content["source_layers"], content["d_model"]) == (2, [0, 1], WIDTH)
+    assert all(torch.equal(content["J"][block], ours[f"transport.{block:04d}"]) for block in (0, 1))
+    assert adopt(tmp_path / "lens.pt").origin.model_match == "fingerprint"
+
+
+def test_a_released_checkpoint_and_lens_still_open():
+    folder = Path(__file__).parents[1] / "fixtures/lens-format-1"
+    checkpoint, stored = Checkpoint.load(folder), read_stored(folder)
+    assert stored.n_prompts == sum(checkpoint.progress.counts) == len(stored.prompts) == 2
+    np.testing.assert_array_equal(checkpoint.halves.sum(0)[0] / 2, stored.transports[0])
+    assert stored.report.fitting.model == json.loads((folder / "fit-report.json").read_text())["fitting"]["model"]

@@ -1,0 +1,102 @@
+"""A server serves exactly the bundle that it was told to, or nothing."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lensport
+from tests.support.commands import attempt, refusal
+from tests.support.hub import COMMIT, mock_hub
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def reseal(folder, change=lambda manifest: None):
+    """As someone would who edits a bundle on purpose: all hashes are made to fit."""
+    manifest = json.loads((folder / "lens-manifest.json").read_text())
+    for name, info in manifest["lensport"]["files"].items():
+        data = (folder / name).read_bytes()
+        info |= {"fingerprint": "sha256:" + hashlib.sha256(data).hexdigest(), "size": len(data)}
+    change(manifest)
+    (folder / "lens-manifest.json").write_text(text := json.dumps(manifest))
+    (folder / "lens-manifest.sha256").write_text(f"{hashlib.sha256(text.encode()).hexdigest()}  lens-manifest.json\n")
+
+
+def refused(folder, *options):
+    return refusal("serve", folder, "--port", 0, *options)
+
+
+def test_any_damaged_truncated_or_missing_file_is_named(scratch_bundle):
+    paths = [path for path in scratch_bundle.rglob("*") if path.is_file()]
+    assert len(paths) == 17
+    for path in paths:
+        whole, middle = path.read_bytes(), path.stat().st_size // 2
+        for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle]):
+            path.write_bytes(damaged)
+            assert path.name in refused(scratch_bundle)
+        path.unlink()
+        assert f"{path.name} is missing" in refused(scratch_bundle)
+        path.write_bytes(whole)
+
+
+def test_pins_refuse_any_other_bundle(bundle, server):
+    revision = json.loads((bundle / "lens-manifest.json").read_text())["model"]["revision"]
+    digest = hashlib.sha256((bundle / "lens-manifest.json").read_bytes()).hexdigest()
+    assert revision in refused(bundle, "--revision", "0" * 40)
+    assert digest in refused(bundle, "--digest", "0" * 64)
+    for source in (bundle, server.url):
+        lensport.open(source, revision=revision, digest=digest).close()
+        with pytest.raises(lensport.LensportError, match="not the pinned"):
+            lensport.open(source, digest="0" * 64)
+
+
+@pytest.mark.parametrize("name", ["../outside", "link", "{folder}/outside"])
+def test_a_manifest_cannot_point_outside_its_folder(name, scratch_bundle, tmp_path):
+    shutil.copy(scratch_bundle / "README.md", tmp_path / "outside")
+    (scratch_bundle / "link").symlink_to(tmp_path / "outside")
+
+    def add(manifest):
+        files = manifest["lensport"]["files"]
+        files[name.format(folder=tmp_path)] = files["README.md"]
+
+    reseal(scratch_bundle, add)
+    assert "points outside" in refused(scratch_bundle)
+
+
+def test_a_newer_format_is_refused_by_name(scratch_bundle):
+    reseal(scratch_bundle, lambda manifest: manifest.update(lensport={"format_version": 99}))
+    assert "bundle format 99" in refused(scratch_bundle)
+
+
+def test_wrong_numbers_are_refused_even_with_right_hashes(scratch_bundle):
+    assert attempt("verify", scratch_bundle).status == 0
+    path = scratch_bundle / "transports.safetensors"
+    data, start = bytearray(path.read_bytes()), 8 + int.from_bytes(path.read_bytes()[:8], "little")
+    data[start : start + 128] = bytes(128)
+    path.write_bytes(data)
+    reseal(scratch_bundle)
+    assert "replay of PyTorch's golden values failed" in refused(scratch_bundle)
+    outcome = attempt("verify", scratch_bundle)
+    assert (outcome.status, outcome.out.count("PASS"), outcome.out.count("FAIL")) == (1, 1, 4)
+
+
+def test_a_bundle_comes_from_the_hub_at_a_commit_and_then_serves_offline(bundle, lens, tmp_path):
+    with mock_hub({"owner/bundle": bundle}, tmp_path):
+        lensport.open("owner/bundle@main").close()
+        assert "no such revision" in refusal("verify", "owner/bundle@v9")
+    with mock_hub({}, tmp_path), lensport.open(f"owner/bundle@{COMMIT}") as fetched:
+        assert list(fetched.analyze("a", max_new_tokens=2)) == list(lens.analyze("a", max_new_tokens=2))
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("bundle-format-*")), ids=lambda path: path.name)
+def test_a_released_format_still_opens_and_gives_its_golden_values(folder):
+    outcome = attempt("verify", folder)
+    assert (outcome.status, outcome.out.count("PASS")) == (0, 5)
+    edit = {"kind": "swap", "sites": ["block.000.post"], "token_id": 5, "with_token_id": 6}
+    with lensport.open(folder) as lens:
+        grid = lens.analyze(chat=[{"role": "user", "content": "Hi"}], max_new_tokens=2, interventions=[edit]).collect()
+        assert "".join(token.text for token in grid.tokens).startswith("<s><user>Hi</s>\n<assistant>")
+        assert lens._backend.service.engine.graphs.screening

@@ -1,0 +1,87 @@
+"""A full server, and clients that wait, leave or stall. The gate, not a clock, decides what happens when."""
+
+import socket
+
+import pytest
+
+from tests.support.commands import wait_until
+from tests.support.hosting import hosting, open_stream
+from tests.support.protocol import valid_messages
+
+SHORT = {"prompt": "a", "max_new_tokens": 2}
+# Far more than the sockets' and the server's buffers hold.
+FLOOD = {"input_token_ids": [70] * 250, "max_new_tokens": 0, "top_k": 256, "pinned_token_ids": [5] * 48}
+SWAP = {"kind": "swap", "sites": ["block.000.post"], "token_id": 5, "with_token_id": 6}
+
+
+def last_of(stream):
+    with stream:
+        return valid_messages(stream.read())[-1]
+
+
+def test_a_full_server_refuses_at_once_and_still_describes_itself(bundle):
+    with hosting(bundle, max_running=2, max_waiting=3) as (server, app, gate):
+        streams = [open_stream(server, **SHORT) for _ in range(5)]
+        refused = open_stream(server, **SHORT)
+        assert (refused.status, refused.getheader("Retry-After")) == (503, "1")
+        assert last_of(refused)["code"] == "model_unavailable"
+        assert [server.get(path).status_code for path in ("/healthz", "/v1/lens/manifest")] == [200, 200]
+        gate.open()
+        assert [last_of(stream)["kind"] for stream in streams] == ["done"] * 5
+        assert max(gate.batches) == 2
+        wait_until(lambda: app.admission.taken == 0)
+
+
+def test_a_swap_counts_twice(bundle):
+    with (
+        hosting(bundle, max_running=2, max_waiting=0) as (server, _, _),
+        open_stream(server, **SHORT, interventions=[SWAP]),
+        open_stream(server, **SHORT) as refused,
+    ):
+        assert refused.status == 503
+
+
+def test_meta_and_prompt_leave_before_any_model_work_and_heartbeats_follow(bundle):
+    with hosting(bundle, heartbeat=0.02) as (server, _, gate), open_stream(server, **SHORT) as stream:
+        start = [stream.readline() for _ in range(4)]
+        assert [line[:15] for line in start] == [b'{"kind":"meta",', b'{"kind":"prompt', b"\n", b"\n"]
+        gate.allow_one()
+        first = next(line for line in stream if line.strip())
+        assert first.startswith(b'{"kind":"token","position":0')
+
+
+def test_a_disconnect_frees_the_slot_by_the_next_step(bundle):
+    with hosting(bundle, max_running=1) as (server, app, gate):
+        with open_stream(server, prompt="a", max_new_tokens=200):
+            wait_until(lambda: gate.batches)
+            job = app.service.engine._running[0].job
+        wait_until(lambda: job.reader_left)
+        gate.open()
+        wait_until(lambda: app.admission.taken == app.service.engine.running == 0)
+        assert len(gate.batches) == 1
+        assert server.analyze(**SHORT)[-1]["kind"] == "done"
+
+
+def test_a_stalled_reader_pauses_only_its_own_job(bundle):
+    with hosting(bundle) as (server, app, gate), open_stream(server, **FLOOD) as stalled:
+        gate.open()
+        job = wait_until(lambda: [run.job for run in app.service.engine._running if run.job.full])[0]
+        assert server.analyze(**SHORT)[-1]["kind"] == "done"
+        assert job.positions < 250
+        assert stalled.read().splitlines()[-1].startswith(b'{"kind":"done","sequence_length":250')
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can free the blocked thread")
+def test_a_stalled_reader_is_dropped(bundle):
+    with hosting(bundle, stall_timeout=0.3) as (server, app, gate), open_stream(server, **FLOOD):
+        gate.open()
+        wait_until(lambda: app.admission.taken == app.service.engine.running == 0)
+        assert server.metric("lensport_positions_total") < 250
+
+
+def test_health_fails_and_streams_end_when_the_engine_dies(bundle):
+    with hosting(bundle) as (server, app, _):
+        app.service.engine._turns.chunk_length = None
+        assert "engine died" in server.analyze(**SHORT)[-1]["message"]
+        assert server.get("/healthz").status_code == 503
+        assert server.post('{"prompt": "a"}').status_code == 503

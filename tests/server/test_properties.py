@@ -1,0 +1,95 @@
+"""Requests from the schema and near it never get a 500 or an invalid line."""
+
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.protocol import valid_messages, validator_of
+
+REQUEST = validator_of("request")
+IDS = st.integers(0, 3057)
+SITES = st.lists(st.sampled_from(["block.000.post", "block.001.post", "block.002.post"]), max_size=4)
+TEXT = st.text(min_size=1, max_size=8)
+EDIT = st.fixed_dictionaries(
+    {
+        "kind": st.sampled_from(["steer", "ablate", "swap"]),
+        "sites": SITES.filter(bool),
+        "token_id": IDS,
+        "with_token_id": IDS,
+        "strength": st.floats(-100, 100),
+    },
+    optional={"positions": st.lists(st.integers(0, 9) | st.just(2**53 - 1), max_size=3)},
+)
+INPUTS = {
+    "prompt": TEXT,
+    "chat": st.lists(
+        st.fixed_dictionaries({"role": TEXT | st.just("assistant"), "content": TEXT}), min_size=1, max_size=2
+    ),
+    "input_token_ids": st.lists(IDS, min_size=1, max_size=6),
+}
+OPTIONS = {
+    "temperature": st.floats(0, allow_infinity=False),
+    "top_k": st.integers(1, 12) | st.sampled_from([2.0, 70]),
+    "modes": st.lists(st.sampled_from(["jacobian", "logit"]), min_size=1, max_size=3),
+    "sites": st.none() | SITES,
+    "filter_non_word_tokens": st.booleans(),
+    "pinned_token_ids": st.none() | st.lists(IDS, max_size=3),
+    "seed": st.integers(0, 2**53 - 1),
+    "logprobs": st.booleans(),
+    "interventions": st.lists(EDIT, max_size=3),
+}
+VALID = st.one_of(
+    st.fixed_dictionaries({name: value, "max_new_tokens": st.integers(0, 3)}, optional=OPTIONS)
+    for name, value in INPUTS.items()
+)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
+JUNK = st.recursive(
+    SCALARS | st.sampled_from([2**53, 10**400, "\udc00", -1]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["kind", "role", "\ud800"]), inner),
+    max_leaves=4,
+)
+
+
+def places_in(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+def answer(server, body):
+    response = server.post(body)
+    last = valid_messages(response.content)[-1]
+    assert (response.status_code, last.get("code")) in {
+        (200, None),
+        (400, "invalid_request"),
+        (400, "unsupported_site"),
+    }
+    return last
+
+
+def test_the_strategies_cover_the_schema():
+    assert {*INPUTS, *OPTIONS, "max_new_tokens"} == set(REQUEST.schema["$defs"]["AnalyzeRequest"]["properties"])
+
+
+@settings(max_examples=80)
+@given(body=VALID)
+def test_valid_requests_end_in_done(server, body):
+    REQUEST.validate(body)
+    assert answer(server, json.dumps(body))["kind"] == "done"
+
+
+@settings(max_examples=300)
+@given(body=VALID, junk=JUNK, data=st.data())
+def test_requests_with_one_wrong_value_are_refused_if_the_schema_refuses_them(server, body, junk, data):
+    holder, key = data.draw(st.sampled_from(list(places_in(body))))
+    holder[key] = junk
+    assert answer(server, json.dumps(body))["kind"] == "error" or REQUEST.is_valid(body)
+
+
+@settings(max_examples=100)
+@given(body=VALID, start=st.integers(0, 80), cut=st.integers(0, 3), noise=st.binary(max_size=3))
+def test_damaged_bodies_get_a_valid_answer(server, body, start, cut, noise):
+    text = json.dumps(body).encode()
+    assert answer(server, text[:start] + noise + text[start + cut :])["kind"] in ("done", "error")
