@@ -20,6 +20,8 @@ from benchmarks.workload import hardware, manifest_of, print_table, prompt_ids, 
 from tests.support.commands import serving
 
 PROMPT, NEW_TOKENS = 64, 32
+# Seconds between turns, for the last contender's threads to stop spinning.
+REST = 0.4
 
 
 class Worker:
@@ -33,6 +35,7 @@ class Worker:
         self.start_up = time.perf_counter() - start
 
     def ask(self, **request):
+        time.sleep(REST)
         print(json.dumps(request), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
@@ -46,6 +49,7 @@ def race(bundle, server, pytorch, optimum, repeats):
     ids, times, generated = prompt_ids(bundle, PROMPT), defaultdict(list), set()
 
     def ours(name, new, **request):
+        time.sleep(REST)
         timed = timed_request(server, input_token_ids=ids, max_new_tokens=new, **request)
         times[f"{name} first", new].append(timed.first_token)
         tokens = [json.loads(line)["id"] for line in timed.lines[2 + PROMPT : -1]]

@@ -1,5 +1,7 @@
 """A bundle that is ready to answer: the one path that the server, the command line and Python all take."""
 
+import ctypes
+import sys
 from dataclasses import dataclass
 
 from lensport.bundle import Bundle
@@ -35,7 +37,15 @@ def start_service(
     graphs = load_graphs(bundle, provider, threads=threads, screening=screening)
     engine = Engine(bundle, graphs, max_running=max_running, stall_timeout=stall_timeout)
     try:
-        return Service(bundle, engine, Planner(bundle, limits), Lines(bundle), require_replay(engine))
+        service = Service(bundle, engine, Planner(bundle, limits), Lines(bundle), require_replay(engine))
     except BaseException:
         engine.close()
         raise
+    _return_freed_memory()
+    return service
+
+
+def _return_freed_memory() -> None:
+    """Loading frees tens of megabytes that glibc would otherwise keep."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -16,6 +16,7 @@ _TEXTS = (
     "Hello, world!",
     "  leading, double  and trailing spaces ",
     "In 2024, 1234567 + 89.5 = 1,234,656.5",
+    "x =\n    12,  3 ½ ²",
     "def f(x):\n    return x\t# tab\r\n\n",
     "naïve café, Ελληνικά, 日本語, العربية \U0001f980\u2028",
     "",
