@@ -16,10 +16,10 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m '$(TESTS)'
+	$(BIN)/pytest -n 2 --dist loadfile -m '$(TESTS)'
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 bench: artifacts/gpt2-demo/lens-manifest.json $(DEMO)/lens-manifest.json | .venv/.dev .venv-optimum/.installed
 	$(BIN)/python -m benchmarks.speed artifacts/gpt2-demo $(DEMO) --provider $(PROVIDER) --optimum .venv-optimum/bin/python

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from benchmarks.workload import TEXT, hardware, print_table
+from lensport import heap
 from lensport_exporter.lens.jacobian import PromptJacobian
 from lensport_exporter.lens.pace import pace_that_fits
 from lensport_exporter.model.source import pin
@@ -40,6 +41,8 @@ def main():
     anatomy, positions = subject.anatomy, LENGTH - 1 - SKIP
     ids, pace = (subject.text.prompter.prompt_ids(TEXT) * 2)[:LENGTH], pace_that_fits(anatomy, positions, 1)
 
+    # A fit sets this for its process, and here the baseline gains from it too.
+    heap.keep_freed_memory()
     baseline, parts, theirs_took = PlainAutograd(subject.source.folder, ids), [], 0
 
     def keep_pace(rows):

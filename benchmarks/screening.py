@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
 import lensport
 from benchmarks.workload import TEXT, manifest_of, print_table
@@ -17,49 +18,50 @@ SCRIPTS = (
     "नदी उत्तर की ओर बहती है। Το ποτάμι κυλά βόρεια. 강은 북쪽으로 흐른다. 🌊🚂"  # noqa: RUF001
 )
 TEXTS = {"prose": TEXT, "code": inspect.getsource(textwrap.TextWrapper._wrap_chunks)[900:], "scripts": SCRIPTS}
-FLOAT32_ULPS = 16
+FLOAT32_ULPS, WINDOW = 16, 128
+
+
+def windows(ids, positions):
+    """Pieces of a text with that many positions in all. Past its end they start again, a little further in."""
+    start = 0
+    while positions > 0:
+        piece = ids[start % len(ids) :][: min(WINDOW, positions)]
+        yield piece
+        start, positions = start + len(piece) + 7, positions - len(piece)
 
 
 def compare(bundle, rows_wanted, texts):
-    """A row differs by a tie if, rank for rank, its logits are within float32's rounding of the dense ones."""
+    """A row differs by a tie if, rank for rank, its logits are within float32's rounding of the dense ones.
+
+    That is a few ulps or, where a logit is a small sum of large terms, what the row's agreeing tokens differ by.
+    """
     rows = ties = wrong = 0
+    tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))
     with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
         readout = fast._backend.service.engine.graphs.readout
-        length = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
-        for text in texts:
-            ids = [token.id for token in fast.tokenize(text[:3000])]
-            pieces = [ids[shift:][:128] for shift in range(0, 7 * length, 7)]
-            left = length
-            for number, piece in enumerate(pieces):
-                if left <= 0:
-                    break
-                request = {
-                    "input_token_ids": piece[:left],
-                    "max_new_tokens": 0,
-                    "filter_non_word_tokens": number % 3 == 2,
-                }
-                ours, theirs = (lens.analyze(**request).collect() for lens in (fast, dense))
-                # The last site is one row, though both modes show it.
-                ids_a, ids_b, a, b = (
-                    array.reshape(len(array), -1, 8)[:, :-1]
-                    for array in (ours.top_ids, theirs.top_ids, ours.top_logits, theirs.top_logits)
-                )
-                differs = (ids_a != ids_b).any(-1)
-                close = (np.abs(a - b) <= FLOAT32_ULPS * np.spacing(np.abs(b).max(-1, keepdims=True))).all(-1)
-                rows, ties, wrong = (
-                    rows + differs.size,
-                    ties + (differs & close).sum(),
-                    wrong + (differs & ~close).sum(),
-                )
-                left -= len(a)
+        positions = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
+        pieces = [piece for text in texts for piece in windows(tokenizer.encode(text).ids, positions)]
+        for number, piece in enumerate(pieces):
+            request = {"input_token_ids": piece, "max_new_tokens": 0, "filter_non_word_tokens": number % 4 == 3}
+            ours, theirs = (lens.analyze(**request).collect() for lens in (fast, dense))
+            # The last site is one row, though both modes show it.
+            ids_a, ids_b, a, b = (
+                array.reshape(len(array), -1, 8)[:, :-1]
+                for array in (ours.top_ids, theirs.top_ids, ours.top_logits, theirs.top_logits)
+            )
+            differs = (ids_a != ids_b).any(-1)
+            gaps = np.abs(a - b)
+            rounding = np.maximum(2 * (gaps * (ids_a == ids_b)).max(-1), FLOAT32_ULPS * np.spacing(np.abs(b).max(-1)))
+            close = gaps.max(-1) <= rounding
+            rows, ties, wrong = rows + differs.size, ties + (differs & close).sum(), wrong + (differs & ~close).sum()
         redone = readout.redone_rows / readout.screened_rows
-    return [manifest_of(bundle)["model"]["repo_id"], rows, f"{redone:.1%}", int(ties), int(wrong)]
+    return [manifest_of(bundle)["model"]["repo_id"], rows, f"{redone:.2%}", int(ties), int(wrong)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundles", nargs="+", type=Path)
-    parser.add_argument("--rows", type=int, default=18000, help="for each bundle")
+    parser.add_argument("--rows", type=int, default=40000, help="for each bundle")
     parser.add_argument("--text", type=Path, action="append", default=[], help="one more text file")
     options = parser.parse_args()
     texts = [*TEXTS.values(), *(path.read_text(encoding="utf-8") for path in options.text)]

@@ -2,9 +2,12 @@ import os
 import shutil
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import functools
 
+import filelock
 import pytest
 from hypothesis import settings
 
@@ -26,23 +29,41 @@ SAVING = {
 
 
 @pytest.fixture(scope="session")
-def model_of(tmp_path_factory):
-    return functools.cache(
-        lambda name: tiny.save_model(tmp_path_factory.mktemp("m") / name, name, **SAVING.get(name, {}))
-    )
+def once(tmp_path_factory):
+    """`once(make, *names)` gives a path that `make(path)` has filled. Parallel workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def made(make, *names):
+        path = root.joinpath(*names)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.once"):
+            if not path.exists():
+                make(path)
+        return path
+
+    return made
 
 
 @pytest.fixture(scope="session")
-def bundle_of(model_of, tmp_path_factory):
-    """A family's bundle, exported once with the given options."""
+def model_of(once):
+    return lambda family: once(lambda path: tiny.save_model(path, family, **SAVING.get(family, {})), "models", family)
 
-    @functools.cache
+
+@pytest.fixture(scope="session")
+def bundle_of(model_of, once):
     def export(family, *options):
-        out = tmp_path_factory.mktemp("b") / family
-        commands.lensport("export", model_of(family), "--out", out, *commands.QUICK_FIT, *options)
-        return out
+        arguments = ["export", model_of(family), *commands.QUICK_FIT, *options, "--out"]
+        return once(functools.partial(commands.lensport, *arguments), "bundles", "".join([family, *options]))
 
     return export
+
+
+@pytest.fixture(scope="session")
+def real_bundle_of(once):
+    """A Hub model, with the shortest of fits."""
+    options = ("--prompts", 1, "--max-seq-len", 20, "--out")
+    return lambda repo: once(functools.partial(commands.lensport, "export", repo, *options), "bundles", repo)
 
 
 @pytest.fixture(scope="session")

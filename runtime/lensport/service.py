@@ -1,9 +1,8 @@
 """A bundle that is ready to answer: the one path that the server, the command line and Python all take."""
 
-import ctypes
-import sys
 from dataclasses import dataclass
 
+from lensport import heap
 from lensport.bundle import Bundle
 from lensport.engine.device import Provider
 from lensport.engine.engine import Engine
@@ -41,11 +40,6 @@ def start_service(
     except BaseException:
         engine.close()
         raise
-    _return_freed_memory()
+    # Loading frees tens of megabytes that would otherwise stay resident.
+    heap.return_freed_memory()
     return service
-
-
-def _return_freed_memory() -> None:
-    """Loading frees tens of megabytes that glibc would otherwise keep."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from tests.support.commands import attempt, lensport, serving
+from tests.support.commands import attempt, serving
 from tests.support.oracle import Oracle, assert_matches, tokens_of
 
 PROMPT = "In 1969, 3 astronauts flew to the Moon \U0001f680 and the first to step out was"
@@ -26,13 +26,12 @@ def float32_noise(oracle, exact, ids):
     "repo",
     [
         "EleutherAI/pythia-70m-deduped",
-        "openai-community/gpt2",
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow),
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
     ],
 )
-def test_streams_match_pytorch(repo, tmp_path):
-    bundle = tmp_path / "bundle"
-    lensport("export", repo, "--out", bundle, "--prompts", 1, "--max-seq-len", 20)
+def test_streams_match_pytorch(repo, real_bundle_of):
+    bundle = real_bundle_of(repo)
     revision = json.loads((bundle / "lens-manifest.json").read_text())["model"]["revision"]
     folder = snapshot_download(repo, revision=revision, allow_patterns="config.json")
     oracle, exact = Oracle(folder, bundle), Oracle(folder, bundle, torch.float64)

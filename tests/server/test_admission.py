@@ -72,11 +72,12 @@ def test_a_stalled_reader_pauses_only_its_own_job(bundle):
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can free the blocked thread")
-def test_a_stalled_reader_is_dropped(bundle):
+def test_a_stalled_reader_is_dropped(bundle, caplog):
     with hosting(bundle, stall_timeout=0.3) as (server, app, gate), open_stream(server, **FLOOD):
         gate.open()
         wait_until(lambda: app.admission.taken == app.service.engine.running == 0)
         assert server.metric("lensport_positions_total") < 250
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_health_fails_and_streams_end_when_the_engine_dies(bundle):

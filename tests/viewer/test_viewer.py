@@ -117,6 +117,7 @@ def test_an_edit_is_shown_beside_the_unedited_run(page, server, lens):
     steer = {"kind": "steer", "sites": lens.sites[:2], "token_id": lens.token_id(" q"), "strength": 3}
     plain, edited = (lens.analyze("Edit it", max_new_tokens=2, interventions=i).collect() for i in ([], [steer]))
     assert plain.completion != edited.completion
+    page.set_viewport_size({"width": 900, "height": 900})
     page.goto(server.url)
     run(page, "Edit it")
     finished(page, len(plain.tokens))
@@ -126,6 +127,7 @@ def test_an_edit_is_shown_beside_the_unedited_run(page, server, lens):
     for name, grid in (("edited", edited), ("base", plain)):
         expect(page.locator(f"#{name} .caption .token")).to_have_text(grid.completion)
     assert_shows(page, "base", plain)
+    assert len(set(page.eval_on_selector_all(".grid", "grids => grids.map(grid => grid.scrollLeft)"))) == 1
     page.click("#edit-clear")
     expect(page.locator("#edited")).to_be_hidden()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from lensport import heap
 from lensport.errors import LensportError
 from lensport.terminal import note
 from lensport_exporter.lens.checkpoint import Checkpoint, Progress
@@ -75,6 +76,7 @@ def bands(
     `report` gets a prompt's index, and how many of its rows are done.
     """
     identity, width, first_row = progress.identity, anatomy.width, progress.rows_done
+    heap.keep_freed_memory()
 
     def report_share(share: float) -> None:
         report(index, first + share * rows.shape[1])
@@ -97,6 +99,7 @@ def bands(
             yield _Band(index, first, rows.cpu(), jacobian.residual_sums)
         first_row = 0
         del jacobian
+    heap.return_freed_memory()
 
 
 def _add(checkpoint: Checkpoint, band: _Band, positions: int) -> None:

@@ -55,6 +55,8 @@ def create_server(app: App, listener: socket.socket) -> Any:
         connection_limit=1000,
         asyncore_use_poll=True,
         channel_timeout=60,
+        # A reader that is dropped gets its one log line from the app, and no traceback besides.
+        log_socket_errors=False,
         # Without looking ahead, waitress does not notice a client that has gone.
         channel_request_lookahead=1,
         outbuf_high_watermark=_UNSENT_BYTES,

@@ -31,11 +31,14 @@ function draw() {
   frame = 0;
   const { base, edited, edit, pins, active } = state;
   const last = base?.tokens.length ? { view: views.base, position: base.tokens.length - 1, site: base.meta.sites.length - 1 } : null;
+  const rightEdge = views.base.element.scrollLeft + views.base.element.clientWidth;
   $("edited").hidden = $("edit-clear").hidden = !edited;
   $("panes").classList.toggle("comparing", Boolean(edited));
   const look = { modes: modes(), pin: active, selected: state.selected, version: state.version };
   views.base.draw(base, { ...look });
   views.edited.draw(edited, { ...look });
+  // Both panes open on the same blocks, the last of them the one that was last in view.
+  ifChanged("panes", [edited], () => (views.base.element.scrollLeft = views.edited.element.scrollLeft = rightEdge - views.base.element.clientWidth));
   drawCaption(views.base, base?.completion || edited ? base : null, edited ? "Unedited:" : "Completion:");
   drawCaption(views.edited, edited, edit ? `${edit.kind} ${[edit.token, edit.other].filter(Boolean).map(visible).join(" ↔ ")}:` : "");
   const cell = [state.pointed, state.selected, last].find((c) => c?.view.run?.tokens[c.position] && c.view.run.meta.sites[c.site]);

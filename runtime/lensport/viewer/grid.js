@@ -1,6 +1,6 @@
 // The position-by-site grid. Only the rows in view exist, so its size costs nothing.
 
-const READING_HEIGHT = 22, HEAD_HEIGHT = 24, LABEL_WIDTH = 118, CELL_WIDTH = 76, SPARE_ROWS = 4;
+const READING_HEIGHT = 22, HEAD_HEIGHT = 24, LABEL_WIDTH = 118, CELL_WIDTH = 104, SPARE_ROWS = 4;
 
 class GridView {
   run = null;
