@@ -1,6 +1,7 @@
 """`lensport check` passes our server, and names the fault in one that is broken on purpose."""
 
 import json
+import time
 
 import pytest
 
@@ -34,6 +35,13 @@ def shift_generated_logits(token):
         entry["logit"] += 5
 
 
+def held_back(messages):
+    """As a slow model behind a buffering proxy."""
+    whole = list(messages)
+    time.sleep(0.5 * (len(whole) > 1))
+    return whole
+
+
 FAULTS = {
     "schemas": on_tokens(lambda token: token.pop("generated")),
     "order": lambda messages: (message for message in messages if message["kind"] != "done"),
@@ -43,7 +51,7 @@ FAULTS = {
     "bytes": on_tokens(strip_text),
     "replay": on_tokens(shift_generated_logits),
     "errors": lambda messages: (message | {"code": "internal_error"} for message in messages),
-    "incremental": list,
+    "incremental": held_back,
 }
 
 

@@ -85,6 +85,7 @@ def bands(
         ids = progress.prompts[index]
         if not (positions := valid_positions(ids, identity.skip_first)):
             continue
+        heap.return_freed_memory()
         signs = random_signs(identity.seed, index, width, positions) if identity.estimator == "same_position" else None
         jacobian = PromptJacobian(
             anatomy, ids, blocks=identity.sites, skip=identity.skip_first, batch=pace.batch, signs=signs
