@@ -17,7 +17,7 @@ def read_recipe(source: str, options: dict[str, Any], fit_options: dict[str, Any
     path = Path(source)
     if path.name == layout.MANIFEST:
         base = msgspec.to_builtins(read_manifest(path.parent)[0].lensport.recipe)
-    elif path.suffix == ".toml":
+    elif path.suffix.lower() == ".toml":
         base = _read_toml(path)
     else:
         base = {"model": source}

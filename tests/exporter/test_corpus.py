@@ -36,6 +36,7 @@ FILES = {
     "records.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
     "records-misnamed.txt": "\n".join(map(json.dumps, RECORDS)),
     "records-misnamed.json": "\n".join(map(json.dumps, RECORDS)),
+    "array-misnamed.jsonl": json.dumps(RECORDS, indent=1),
     "strings.json": json.dumps(PROMPTS, indent=1),
     "nested.json": json.dumps({"name": "mine", "rows": RECORDS}),
     "commas.csv": table(","),
@@ -64,6 +65,7 @@ def test_parquet_with_a_chosen_column_and_nulls(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", b"fine.\ncaf\xe9\n", "a.txt, line 2: this is not UTF-8"),
+        ("a.txt", b"A first line that is fine.\nA NUL\0\n", "line 2: it has a NUL"),
         ("a.txt", b"\n \n", "holds no prompts"),
         ("a.txt", textwrap.fill(" ".join(PROMPTS), 44).encode(), "hard-wrapped"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: not JSON"),

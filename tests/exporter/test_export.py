@@ -131,8 +131,8 @@ def test_a_bad_model_gets_one_line(change, cause, model, tmp_path):
     [('model = "a', "not valid TOML"), ('model = "a/b"\n[fit]\npromts = 2', "promts"), ("", "`model`")],
 )
 def test_a_bad_recipe_gets_one_line(text, cause, tmp_path):
-    (tmp_path / "recipe.toml").write_text(text)
-    assert cause in refusal("export", tmp_path / "recipe.toml", "--out", tmp_path / "out")
+    (tmp_path / "RECIPE.TOML").write_text(text)
+    assert cause in refusal("export", tmp_path / "RECIPE.TOML", "--out", tmp_path / "out")
 
 
 def test_the_committed_recipes_are_pinned():

@@ -10,7 +10,7 @@ from tests.support.commands import QUICK_FIT, messages_of, refusal
 from tests.support.oracle import Oracle, assert_matches, tokens_of
 
 PROMPT = "A prompt that runs well past the window, é 日."
-SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4", "gptj"}
+SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4", "gptj", "gemma4_text"}
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ UNLISTED = {
     "olmo": GROUPED | {"clip_qkv": 1.0},
     "glm4": GROUPED | {"head_dim": 8},
     "exaone4": SLIDING | {"layer_types": MIXED},
+    "gemma4_text": BORROWING,
 }
 SENTENCEPIECE = {"llama", "mistral", "gemma2", "gemma3_text", "gemma3", "phi3"}
 

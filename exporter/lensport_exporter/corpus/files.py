@@ -39,9 +39,12 @@ def _format_of(path: Path) -> str:
     with path.open("rb") as file:
         if file.read(4) == b"PAR1":
             return "parquet"
-    if path.suffix.lower() in _SUFFIXES:
-        return _SUFFIXES[path.suffix.lower()]
+    named = _SUFFIXES.get(path.suffix.lower())
+    if named and named != "jsonl":
+        return named
     start = "".join(itertools.islice(read_lines(path), 20)).lstrip()
+    if named:
+        return "json" if start.startswith("[") else named
     if re.match(r'\{ *"[^\n]*\}\s*(\n|$)', start):
         return "jsonl"
     return "json" if re.match(r'\{\s*"|\[\s*["{]', start) else prose.layout_of(path)

@@ -27,8 +27,10 @@ def read_lines(path: Path) -> Iterator[str]:
     encoding = _encoding_of(path)
     with path.open(encoding=encoding, errors="lensport.mark") as file:
         for number, line in enumerate(file, 1):
-            if _UNDECODED in line or "\0" in line:
+            if _UNDECODED in line:
                 raise CorpusError(path, f"line {number}", f"this is not {encoding.upper()} text; save it as UTF-8")
+            if "\0" in line:
+                raise CorpusError(path, f"line {number}", "it has a NUL character; is this a text file?")
             # Files joined end to end carry their byte-order marks inside. Ctrl-Z is DOS's end mark.
             yield line.lstrip("\ufeff").removesuffix("\x1a")
 
