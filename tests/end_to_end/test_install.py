@@ -25,7 +25,7 @@ sys.addaudithook(refuse)
 def test_from_a_wheel_or_a_git_url_it_exports_and_serves(model, tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT], check=True)
     programs = environment(tmp_path)
-    for name, source in (("wheel", next(tmp_path.glob("*.whl")).as_uri()), ("git", f"git+{ROOT.as_uri()}")):
+    for name, source in (("wheel", next(tmp_path.glob("*.whl")).as_uri()), ("git", f"git+file://localhost{ROOT}")):
         install(programs, f"lensport[cpu,export] @ {source}")
         subprocess.run(
             [programs / "lensport", "export", model, "--out", name, *map(str, QUICK_FIT)], check=True, cwd=tmp_path

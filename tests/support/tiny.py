@@ -111,7 +111,9 @@ def save_model(folder, family, *, seed=0, pairs=60, template=TEMPLATE, dtype="fl
     settings = (NAMED | UNLISTED).get(family, {}) | tokens | changes
     if family == "gemma3":
         vision = SHAPE | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
-        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
+        # As in the real checkpoints, the image token has a row in the embedding.
+        images = {"vision_config": vision, "mm_tokens_per_image": 4, "image_token_index": len(tokenizer)}
+        settings = {"text_config": settings} | images
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     with torch.no_grad():
