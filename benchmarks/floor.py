@@ -23,11 +23,22 @@ class Rates:
     bandwidth: float
 
 
-def measure_rates():
-    floats, bytes_ = np.ones((WIDTH, COLUMNS), np.float32), np.ones((WIDTH, COLUMNS), np.int8)
-    single, batch = _seconds("MatMul", floats, np.float32, (1, ROWS))
-    (integer,) = _seconds("MatMulInteger", bytes_, np.uint8, (ROWS,))
-    return Rates(ROWS * floats.size / batch, ROWS * floats.size / integer, floats.nbytes / single)
+class Gauge:
+    """Sampled between the contenders' turns, since a shared machine's rates change by the minute."""
+
+    def __init__(self):
+        self._floats, self._integers = (
+            _product("MatMul", np.float32, np.float32),
+            _product("MatMulInteger", np.uint8, np.int8),
+        )
+        self._samples = []
+
+    def sample(self):
+        self._samples += [(self._floats(ROWS), self._integers(ROWS), self._floats(1)) for _ in range(3)]
+
+    def rates(self):
+        (floats, integers, single), size = np.median(self._samples, 0), WIDTH * COLUMNS
+        return Rates(ROWS * size / floats, ROWS * size / integers, 4 * size / single)
 
 
 def floor_seconds(bundle, rates, prompt, new_tokens, *, int8):
@@ -45,14 +56,16 @@ def floor_seconds(bundle, rates, prompt, new_tokens, *, int8):
     return call(prompt) + new_tokens * call(1)
 
 
-def _seconds(op, weight, dtype, row_counts):
-    ort = onnx_runtime()
+def _product(op, dtype, weight_dtype):
+    """A function that gives the seconds for a product of so many rows."""
+    ort, weight = onnx_runtime(), np.ones((WIDTH, COLUMNS), weight_dtype)
     x = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
     node, y = helper.make_node(op, ["x", "w"], ["y"]), helper.make_empty_tensor_value_info("y")
     graph = helper.make_graph([node], op, [x], [y], [numpy_helper.from_array(weight, "w")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 24)], ir_version=11)
     options = ort.SessionOptions()
     options.intra_op_num_threads = usable_cores()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
     def once(rows):
@@ -60,4 +73,4 @@ def _seconds(op, weight, dtype, row_counts):
         session.run(None, {"x": np.ones((rows, WIDTH), dtype)})
         return time.perf_counter() - start
 
-    return [min(once(rows) for _ in range(10)) for rows in row_counts]
+    return once

@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 import psutil
 
-from benchmarks.floor import floor_seconds, measure_rates
+from benchmarks.floor import Gauge, floor_seconds
 from benchmarks.footprint import install_megabytes
 from benchmarks.workload import hardware, manifest_of, print_table, prompt_ids, timed_request
 from tests.support.commands import serving
@@ -44,7 +44,7 @@ def resident(process):
     return psutil.Process(process.pid).memory_info().rss / 1e6
 
 
-def race(bundle, server, pytorch, optimum, repeats):
+def race(bundle, server, pytorch, optimum, gauge, repeats):
     """Median seconds by contender and tokens generated. The first round is a warm-up."""
     ids, times, generated = prompt_ids(bundle, PROMPT), defaultdict(list), set()
 
@@ -59,6 +59,7 @@ def race(bundle, server, pytorch, optimum, repeats):
         for new in (0, NEW_TOKENS):
             answers = {method: pytorch.ask(method=method, ids=ids, new_tokens=new) for method in ("plain", "tuned")}
             answers["ours"] = ours("ours", new)
+            gauge.sample()
             if new and optimum:
                 answers["optimum"] = optimum.ask(method="generate", ids=ids, new_tokens=new)
                 answers["bare"] = ours("bare", new, sites=[])
@@ -80,8 +81,8 @@ def logit_gap(bundle, server, optimum):
     return (errors / theirs["spread"]).max()
 
 
-def measure(bundle, options, rates, tables):
-    name = manifest_of(bundle)["model"]["repo_id"].split("/")[-1]
+def measure(bundle, options, tables):
+    name, gauge = manifest_of(bundle)["model"]["repo_id"].split("/")[-1], Gauge()
     with ExitStack() as stack:
         start = time.perf_counter()
         server = stack.enter_context(serving(bundle.resolve(), "--provider", options.provider))
@@ -90,7 +91,11 @@ def measure(bundle, options, rates, tables):
         optimum = options.optimum and Worker(
             stack, options.optimum, "baseline_optimum.py", bundle, options.optimum_device
         )
-        times = race(bundle, server, pytorch, optimum, options.repeats)
+        times = race(bundle, server, pytorch, optimum, gauge, options.repeats)
+        rates = gauge.rates()
+        tables["rates"].append(
+            [name, *(f"{1e-9 * rate:.0f}" for rate in (2 * rates.float32, 2 * rates.int8, rates.bandwidth))]
+        )
         for new in (0, NEW_TOKENS):
             plain, tuned, ours = (times[contender, new] for contender in ("plain", "tuned", "ours"))
             floors = [f"{floor_seconds(bundle, rates, PROMPT, new, int8=int8):.2f}" for int8 in (False, True)]
@@ -121,17 +126,15 @@ def main():
     parser.add_argument("--optimum-device", default="cpu", help="cuda needs onnxruntime-gpu in that environment")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    rates, tables = measure_rates(), defaultdict(list)
+    tables = defaultdict(list)
     for bundle in options.bundles:
-        measure(bundle, options, rates, tables)
-    print(f"{hardware()}; provider {options.provider}; medians of {options.repeats}")
-    print(
-        f"{2e-9 * rates.float32:.0f} GFLOP/s, {2e-9 * rates.int8:.0f} int8 GOP/s, {1e-9 * rates.bandwidth:.1f} GB/s\n"
-    )
+        measure(bundle, options, tables)
+    print(f"{hardware()}; provider {options.provider}; medians of {options.repeats}\n")
     header = ["Seconds", "Plain", "Tuned", "lensport", "Against tuned", "First line", "Float32 floor", "Int8 floor"]
     print_table(header, tables["lenses"])
     print_table([f"No lens, {PROMPT} + {NEW_TOKENS}", "optimum", "lensport", "Ratio", "Logit gap"], tables["optimum"])
     print_table(["", "Ready (s)", "PyTorch ready (s)", "Resident (MB)", "PyTorch resident (MB)"], tables["footprint"])
+    print_table(["The machine, during", "Float32 GFLOP/s", "Int8 GOP/s", "GB/s"], tables["rates"])
     ours = install_megabytes("lensport", "onnxruntime-gpu" if options.provider == "cuda" else "onnxruntime")
     theirs = install_megabytes("torch", "transformers")
     print(f"Install: {ours:.0f} MB to serve; {theirs:.0f} MB for torch and transformers")
