@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from lensport import heap
 from lensport.engine.device import Buffer, Device
 from lensport_schemas.manifest import State
 
 _BUCKET = 32
 _GROWTH = 1.25
+_LONG = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +66,9 @@ class Caches:
             for bystander in [seat for seat in source.seats if seat not in seats]:
                 self._move([bystander], Cache(bystander.rows, min(source.length, bystander.most)), set())
         self._move(seats, target, sources)
+        if any(_LONG <= source.length < length for source in sources):
+            # The outgrown buffers are too small to be used again, and the allocator would keep them.
+            heap.return_freed_memory()
         return target
 
     def _move(self, seats: Sequence[Seat], target: Cache, spent: set[Cache]) -> None:
