@@ -28,6 +28,9 @@ EMBEDDING_KEY = "embedding"
 UNEMBEDDING_MEAN_KEY = "unembedding.mean"
 TARGET_MEAN_KEY = "mean.target"
 
+# Tokens that share one scale in the screen. It is part of the bundle format.
+SCREEN_GROUP = 32
+
 
 def transport_key(site: int) -> str:
     """Numbered by index in the manifest's `sites`, which is the block's only when every block is a site."""

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lensport.layout import SCREEN_GROUP
 from lensport_exporter.graphs.head import StoredHead
 
-GROUP = 32
 _SIGMAS = 6.0
 # Processors without VNNI add pairs of byte products in 16 bits, which larger weights would overflow.
 _WEIGHT_PEAK = 63
@@ -69,14 +69,14 @@ def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
     ordered, words = real[peaks.argsort(stable=True)], torch.from_numpy(head.words)
     # Words and other tokens never share a group. An id of -1 fills the last group of each.
     kinds = [ordered[words[ordered]], ordered[~words[ordered]]]
-    ids = torch.cat([torch.cat([kind, torch.full((-len(kind) % GROUP,), -1)]) for kind in kinds])
+    ids = torch.cat([torch.cat([kind, torch.full((-len(kind) % SCREEN_GROUP,), -1)]) for kind in kinds])
     weight, scales, norms = [], [], []
     for part in ids.split(_ROWS_AT_ONCE):
-        groups = transformed(part).unflatten(0, (-1, GROUP))
+        groups = transformed(part).unflatten(0, (-1, SCREEN_GROUP))
         scales.append(groups.abs().amax((1, 2)).clamp(min=1e-15) / _WEIGHT_PEAK)
         norms.append(groups.norm(dim=2).amax(1))
         weight.append((groups / scales[-1][:, None, None]).round().to(torch.int8).flatten(0, 1))
-    width, groups = head.head.weight.shape[1], ids.reshape(-1, GROUP)
+    width, groups = head.head.weight.shape[1], ids.reshape(-1, SCREEN_GROUP)
     tensors = {
         "weight": torch.cat(weight).T,
         "ids": groups.int(),

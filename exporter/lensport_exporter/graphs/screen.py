@@ -15,7 +15,7 @@ from torch import Tensor
 from lensport import layout
 from lensport_exporter.graphs.draft import BOOL, FLOAT, INT64, Draft
 from lensport_exporter.graphs.head import StoredHead
-from lensport_exporter.graphs.quantize import GROUP, quantize
+from lensport_exporter.graphs.quantize import quantize
 from lensport_exporter.tensorfile import write_tensors
 
 _SMALLEST_VOCABULARY = 2048
@@ -55,7 +55,7 @@ def _candidates(draft: Draft, normed: str, count: str, words_only: str) -> tuple
     step = draft.Div(draft.Max(draft.ReduceMax(draft.Abs(mixed), [1]), 1e-30), 127.0)
     zero = np.array(128, np.uint8)
     rounded = draft.QuantizeLinear(draft.Div(mixed, step), 1.0, zero)
-    scores = draft.Reshape(draft.MatMulInteger(rounded, _stored(draft, "weight"), zero), [0, -1, GROUP])
+    scores = draft.Reshape(draft.MatMulInteger(rounded, _stored(draft, "weight"), zero), [0, -1, layout.SCREEN_GROUP])
     sizes = draft.Concat(draft.ReduceSumSquare(mixed, [1]), draft.Mul(step, step), axis=1)
     slack = draft.Sqrt(draft.MatMul(sizes, _stored(draft, "variances")))
     slack = draft.Where(draft.And(draft.Unsqueeze(words_only, [1]), _stored(draft, "non_words")), -np.inf, slack)

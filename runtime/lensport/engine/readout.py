@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.engine.device import Buffer, run_to_host
+from lensport.layout import SCREEN_GROUP
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -19,7 +20,6 @@ _DENSE_OUTPUTS = (
     "log_normalizers",
     "sample_logits",
 )
-_SCREEN_GROUP = 32
 _LARGEST_SCREENED_K = 64
 _SPARE_CANDIDATES = 8
 _WIDER_SCREEN = 4
@@ -72,7 +72,7 @@ class Readout:
 
     def _can_screen(self, query: Query) -> bool:
         needs_all = query.pinned_ids or query.normalize or query.whole
-        small = query.top_k <= _LARGEST_SCREENED_K and _candidates(query.top_k) * _SCREEN_GROUP <= self._vocabulary
+        small = query.top_k <= _LARGEST_SCREENED_K and _candidates(query.top_k) * SCREEN_GROUP <= self._vocabulary
         return self._screen_session is not None and small and not needs_all
 
     def _screened(self, states: Buffer, queries: list[Query]) -> list[Reading]:
@@ -80,7 +80,7 @@ class Readout:
         rows, words_only = _joined(queries)
         k = max(query.top_k for query in queries)
         ids, logits, trusted = self._screen(states, rows, words_only, k, _candidates(k))
-        wider = min(_WIDER_SCREEN * _candidates(k), self._vocabulary // _SCREEN_GROUP)
+        wider = min(_WIDER_SCREEN * _candidates(k), self._vocabulary // SCREEN_GROUP)
         again = np.flatnonzero(~trusted)
         if 0 < len(again) * wider <= _MOST_WIDER_CANDIDATES:
             ids[again], logits[again], trusted[again] = self._screen(states, rows[again], words_only[again], k, wider)
