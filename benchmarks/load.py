@@ -10,7 +10,8 @@ from statistics import median
 
 import psutil
 
-from benchmarks.workload import hardware, manifest_of, print_table, prompt_ids, timed_request
+from benchmarks.workload import hardware, print_table, prompt_ids, timed_request
+from tests.support.bundles import manifest_of
 from tests.support.commands import serving
 
 CLIENTS = 8

@@ -10,7 +10,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import lensport
-from benchmarks.workload import TEXT, manifest_of, print_table
+from benchmarks.workload import TEXT, print_table
+from tests.support.bundles import engine_of, manifest_of
 
 SCRIPTS = (
     "Река берёт начало в невысоких холмах и течёт на север. "
@@ -38,7 +39,7 @@ def compare(bundle, rows_wanted, texts):
     rows = ties = wrong = 0
     tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))
     with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
-        readout = fast._backend.service.engine.graphs.readout
+        readout = engine_of(fast).graphs.readout
         positions = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
         pieces = [piece for text in texts for piece in windows(tokenizer.encode(text).ids, positions)]
         for number, piece in enumerate(pieces):

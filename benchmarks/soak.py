@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.workload import hardware, manifest_of, prompt_ids
+from benchmarks.workload import hardware, prompt_ids
+from tests.support.bundles import manifest_of
 from tests.support.commands import serving, wait_until
 
 STALL_TIMEOUT = 2

@@ -16,7 +16,8 @@ import psutil
 
 from benchmarks.floor import Gauge, floor_seconds
 from benchmarks.footprint import install_megabytes
-from benchmarks.workload import hardware, manifest_of, print_table, prompt_ids, timed_request
+from benchmarks.workload import hardware, print_table, prompt_ids, timed_request
+from tests.support.bundles import manifest_of
 from tests.support.commands import serving
 
 PROMPT, NEW_TOKENS = 64, 32

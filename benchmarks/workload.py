@@ -25,10 +25,6 @@ def prompt_ids(bundle, length):
     return (ids * length)[:length]
 
 
-def manifest_of(bundle):
-    return json.loads(Path(bundle, "lens-manifest.json").read_text())
-
-
 @dataclass
 class Timed:
     seconds: float

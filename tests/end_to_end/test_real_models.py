@@ -1,12 +1,11 @@
 """Real weights from the Hub, over a real socket, against plain PyTorch at every site, mode and position."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
+from tests.support.bundles import manifest_of
 from tests.support.commands import attempt, serving
 from tests.support.oracle import Oracle, assert_matches, tokens_of
 
@@ -32,7 +31,7 @@ def float32_noise(oracle, exact, ids):
 )
 def test_streams_match_pytorch(repo, real_bundle_of):
     bundle = real_bundle_of(repo)
-    revision = json.loads((bundle / "lens-manifest.json").read_text())["model"]["revision"]
+    revision = manifest_of(bundle)["model"]["revision"]
     folder = snapshot_download(repo, revision=revision, allow_patterns="config.json")
     oracle, exact = Oracle(folder, bundle), Oracle(folder, bundle, torch.float64)
     requests = [({"prompt": PROMPT}, oracle.tokenizer(PROMPT).input_ids)]

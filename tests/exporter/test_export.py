@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -17,7 +16,9 @@ from lensport_exporter.graphs import decoder
 from lensport_exporter.lens.checkpoint import Checkpoint
 from lensport_exporter.recipes import read_recipe
 from tests.support import tiny
+from tests.support.bundles import manifest_of
 from tests.support.commands import QUICK_FIT, lensport, messages_of, refusal, wait_until
+from tests.support.environments import ROOT
 from tests.support.hub import COMMIT, mock_hub
 from tests.support.oracle import Oracle, assert_matches
 
@@ -97,7 +98,7 @@ def test_a_killed_export_keeps_the_old_bundle_and_resumes_its_fit(model, bundle,
         process.kill()
     assert contents(scratch_bundle) == contents(bundle)
     assert "Resuming" in lensport(*arguments).err
-    assert json.loads((scratch_bundle / "lens-manifest.json").read_text())["lens"]["n_prompts"] == 8
+    assert manifest_of(scratch_bundle)["lens"]["n_prompts"] == 8
 
 
 def test_only_a_bundle_is_ever_replaced(model, scratch_bundle, tmp_path):
@@ -136,5 +137,5 @@ def test_a_bad_recipe_gets_one_line(text, cause, tmp_path):
 
 
 def test_the_committed_recipes_are_pinned():
-    paths = list((Path(__file__).parents[2] / "artifacts").glob("*.toml"))
+    paths = list((ROOT / "artifacts").glob("*.toml"))
     assert paths and all(re.fullmatch("[0-9a-f]{40}", read_recipe(str(path), {}, {}).revision) for path in paths)

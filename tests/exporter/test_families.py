@@ -6,6 +6,7 @@ import pytest
 
 import lensport
 from tests.support import tiny
+from tests.support.bundles import manifest_of
 from tests.support.commands import QUICK_FIT, messages_of, refusal
 from tests.support.oracle import Oracle, assert_matches, tokens_of
 
@@ -29,7 +30,7 @@ def test_family_matches_pytorch(family, model_of, bundle_of):
 
 
 def test_longrope_caps_the_context_and_says_so(bundle_of):
-    assert json.loads((bundle_of("phi3") / "lens-manifest.json").read_text())["lensport"]["context_length"] == 64
+    assert manifest_of(bundle_of("phi3"))["lensport"]["context_length"] == 64
     assert "capped at 64 tokens" in (bundle_of("phi3") / "validation.json").read_text()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import lensport
+from tests.support.bundles import engine_of, manifest_of
 from tests.support.commands import attempt, refusal
 from tests.support.hub import COMMIT, mock_hub
 
@@ -16,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 def reseal(folder, change=lambda manifest: None):
     """As someone would who edits a bundle on purpose: all hashes are made to fit."""
-    manifest = json.loads((folder / "lens-manifest.json").read_text())
+    manifest = manifest_of(folder)
     for name, info in manifest["lensport"]["files"].items():
         data = (folder / name).read_bytes()
         info |= {"fingerprint": "sha256:" + hashlib.sha256(data).hexdigest(), "size": len(data)}
@@ -43,7 +44,7 @@ def test_any_damaged_truncated_or_missing_file_is_named(scratch_bundle):
 
 
 def test_pins_refuse_any_other_bundle(bundle, server):
-    revision = json.loads((bundle / "lens-manifest.json").read_text())["model"]["revision"]
+    revision = manifest_of(bundle)["model"]["revision"]
     digest = hashlib.sha256((bundle / "lens-manifest.json").read_bytes()).hexdigest()
     assert revision in refused(bundle, "--revision", "0" * 40)
     assert digest in refused(bundle, "--digest", "0" * 64)
@@ -99,4 +100,4 @@ def test_a_released_format_still_opens_and_gives_its_golden_values(folder):
     with lensport.open(folder) as lens:
         grid = lens.analyze(chat=[{"role": "user", "content": "Hi"}], max_new_tokens=2, interventions=[edit]).collect()
         assert "".join(token.text for token in grid.tokens).startswith("<s><user>Hi</s>\n<assistant>")
-        assert lens._backend.service.engine.graphs.screening
+        assert engine_of(lens).graphs.screening

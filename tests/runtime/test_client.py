@@ -9,6 +9,7 @@ import pytest
 import lensport
 from lensport_schemas.messages import Done, Meta, Prompt, Token
 from tests.support import commands
+from tests.support.bundles import engine_of
 from tests.support.commands import attempt, refusal, wait_until
 from tests.support.oracle import Oracle
 from tests.support.protocol import valid_messages
@@ -41,7 +42,7 @@ def test_a_grids_arrays_are_by_position_site_and_mode(lens, oracle):
 
 
 def test_closing_an_analysis_frees_the_model(lens):
-    engine = lens._backend.service.engine
+    engine = engine_of(lens)
     with lens.analyze(input_token_ids=[70] * 250, top_k=256):
         wait_until(lambda: engine.running)
     wait_until(lambda: not engine.running)

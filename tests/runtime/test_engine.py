@@ -6,13 +6,10 @@ import pytest
 
 import lensport
 from lensport.engine.sampling import sample
+from tests.support.bundles import engine_of
 from tests.support.commands import messages_of
 from tests.support.hosting import Gate
 from tests.support.oracle import assert_matches, tokens_of
-
-
-def engine_of(lens):
-    return lens._backend.service.engine
 
 
 def test_requests_that_join_and_leave_a_batch_get_their_own_answers(bundle, lens, oracle):

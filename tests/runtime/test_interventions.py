@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lensport
+from tests.support.bundles import engine_of
 from tests.support.commands import messages_of
 from tests.support.hosting import Gate
 from tests.support.oracle import assert_matches, tokens_of
@@ -66,7 +67,7 @@ def test_an_intervention_matches_hooks_through_prompt_and_generation(case, serve
 def test_edited_and_unedited_requests_share_a_batch(bundle, oracle):
     cases = [[], *CASES.values(), []]
     with lensport.open(bundle) as lens:
-        gate = Gate(lens._backend.service.engine)
+        gate = Gate(engine_of(lens))
         analyses = [lens.analyze(PROMPT, max_new_tokens=NEW, interventions=case) for case in cases]
         gate.open()
         for case, analysis in zip(cases, analyses, strict=True):

@@ -5,12 +5,10 @@ import socket
 import pytest
 
 from tests.support.commands import wait_until
-from tests.support.hosting import hosting, open_stream
+from tests.support.hosting import FLOOD, hosting, open_stream
 from tests.support.protocol import valid_messages
 
 SHORT = {"prompt": "a", "max_new_tokens": 2}
-# Far more than the sockets' and the server's buffers hold.
-FLOOD = {"input_token_ids": [70] * 250, "max_new_tokens": 0, "top_k": 256, "pinned_token_ids": [5] * 48}
 SWAP = {"kind": "swap", "sites": ["block.000.post"], "token_id": 5, "with_token_id": 6}
 
 

@@ -8,9 +8,8 @@ import pytest
 
 import lensport
 from lensport.engine.cores import usable_cores
-from tests.server.test_admission import FLOOD
 from tests.support.commands import refusal, serving, wait_until
-from tests.support.hosting import open_stream
+from tests.support.hosting import FLOOD, open_stream
 from tests.support.protocol import valid_messages
 
 ANALYZE, BODY = "/v1/lens/analyze", '{"prompt": "a", "max_new_tokens": 1}'

@@ -9,6 +9,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.support import tiny
+from tests.support.bundles import manifest_of
 from tests.support.oracle import assert_matches, tokens_of
 from tests.support.protocol import PUBLISHED, valid_messages, validator_of
 
@@ -181,7 +182,7 @@ def test_wrong_routes_get_an_error_line(path, status, server):
 
 
 def test_health_and_manifest_describe_the_bundle(server, bundle):
-    stored, served = json.loads((bundle / "lens-manifest.json").read_text()), server.get("/v1/lens/manifest").json()
+    stored, served = manifest_of(bundle), server.get("/v1/lens/manifest").json()
     health = {"status": "ok", "protocol": "blah-lens-http/1", "model_revision": stored["model"]["revision"]}
     assert server.get("/healthz").json() == health
     validator_of("manifest").validate(served)

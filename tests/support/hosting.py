@@ -11,6 +11,9 @@ import lensport
 from lensport.server import listen
 from tests.support.commands import Server
 
+# Far more than the sockets' and the server's buffers hold.
+FLOOD = {"input_token_ids": [70] * 250, "max_new_tokens": 0, "top_k": 256, "pinned_token_ids": [5] * 48}
+
 
 class Gate:
     """Holds the decoder until it is opened, and records each run's batch size."""

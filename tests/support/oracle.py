@@ -1,6 +1,5 @@
 """The independent answers: plain PyTorch with hooks, sharing no code with lensport."""
 
-import json
 from contextlib import ExitStack
 from unittest import mock
 
@@ -8,6 +7,8 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
+
+from tests.support.bundles import manifest_of
 
 
 class Oracle:
@@ -19,7 +20,7 @@ class Oracle:
         stacks = (m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth)
         self.blocks, self.real = next(stacks), len(self.tokenizer)
         if bundle is not None:
-            sites = json.loads((bundle / "lens-manifest.json").read_text())["sites"]
+            sites = manifest_of(bundle)["sites"]
             self.sites = {site["id"]: (index, site["order"]) for index, site in enumerate(sites)}
             self.lens = {name: t.to(dtype) for name, t in load_file(bundle / "transports.safetensors").items()}
 
