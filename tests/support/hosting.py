@@ -40,14 +40,23 @@ class Gate:
 
 @contextlib.contextmanager
 def _running(server):
-    thread = threading.Thread(target=server.run, daemon=True)
+    stop = threading.Event()
+
+    def run():
+        while not stop.is_set():
+            server.asyncore.loop(timeout=1, use_poll=server.adj.asyncore_use_poll, map=server._map, count=1)
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     try:
         yield Server(f"http://127.0.0.1:{server.effective_port}")
     finally:
         server.task_dispatcher.shutdown()
-        server.trigger.pull_trigger(lambda: server.asyncore.close_all(server._map))
+        stop.set()
+        server.pull_trigger()
         thread.join(10)
+        # Last, since the workers and the line above write to a pipe that this closes.
+        server.asyncore.close_all(server._map)
 
 
 @contextlib.contextmanager
