@@ -7,10 +7,9 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import lensport
-from benchmarks.workload import TEXT, print_table
+from benchmarks.workload import TEXT, ids_of, print_table
 from tests.support.bundles import engine_of, manifest_of
 
 SCRIPTS = (
@@ -37,11 +36,10 @@ def compare(bundle, rows_wanted, texts):
     That is a few ulps or, where a logit is a small sum of large terms, what the row's agreeing tokens differ by.
     """
     rows = ties = wrong = 0
-    tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))
     with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
         readout = engine_of(fast).graphs.readout
         positions = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
-        pieces = [piece for text in texts for piece in windows(tokenizer.encode(text).ids, positions)]
+        pieces = [piece for text in texts for piece in windows(ids_of(bundle, text), positions)]
         for number, piece in enumerate(pieces):
             request = {"input_token_ids": piece, "max_new_tokens": 0, "filter_non_word_tokens": number % 4 == 3}
             ours, theirs = (lens.analyze(**request).collect() for lens in (fast, dense))

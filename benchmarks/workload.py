@@ -20,9 +20,12 @@ TEXT = (
 )
 
 
+def ids_of(bundle, text):
+    return Tokenizer.from_file(str(Path(bundle, "tokenizer.json"))).encode(text).ids
+
+
 def prompt_ids(bundle, length):
-    ids = Tokenizer.from_file(str(Path(bundle, "tokenizer.json"))).encode(TEXT).ids
-    return (ids * length)[:length]
+    return (ids_of(bundle, TEXT) * length)[:length]
 
 
 @dataclass
