@@ -62,6 +62,21 @@ def assert_shows(page, name, grid, site=1):
         expect(page.locator(f"#{name}-{position}-{site} .token").first).to_have_text(text)
 
 
+def test_the_form_takes_real_keys(page, server):
+    page.goto(server.url)
+    for field, text in (("#new-tokens", "0"), ("#prompt", "typo")):
+        page.click(field)
+        page.keyboard.press("Control+A")
+        page.keyboard.type(text)
+    for key in ("Backspace", "e", "Enter", "x", "Control+Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#status")).to_contain_text("positions")
+    expect(page.locator("#prompt")).to_have_value("type\nx")
+    assert spelled(page) == "type↵x"
+    page.keyboard.press("Tab")
+    expect(page.locator("#prompt")).not_to_be_focused()
+
+
 def test_the_grid_fills_as_lines_arrive_and_stop_ends_it(page, bundle):
     with hosting(bundle) as (server, app, gate):
         page.goto(server.url)

@@ -93,5 +93,9 @@ function setUpForms(manifest) {
   $("as-chat").onchange = showInput;
   $("edit-kind").onchange = showEditFields;
   $("add-turn").onclick = () => addTurn({ role: $("turns").lastChild?.children[0].value === "user" ? "assistant" : "user", content: "" });
-  $("form").onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && $("form").requestSubmit();
+  $("form").addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    $("form").requestSubmit();
+  });
 }
