@@ -5,7 +5,7 @@ import itertools
 
 import lensport
 from benchmarks.workload import print_table
-from lensport.blocks import parse_blocks
+from lensport.bundle.sites import parse_blocks
 from lensport_schemas.manifest import site_id
 
 QUESTIONS = ("The capital of {} is the city of", "Most people in {} speak")

@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from benchmarks.workload import TEXT, hardware, print_table
-from lensport import heap
-from lensport_exporter.lens.jacobian import PromptJacobian
-from lensport_exporter.lens.pace import pace_that_fits
+from lensport.backend import heap
+from lensport_exporter.fit.batching import batching_that_fits
+from lensport_exporter.fit.jacobian import PromptJacobian
+from lensport_exporter.model.loaded import load_pinned
 from lensport_exporter.model.source import pin
-from lensport_exporter.model.subject import load_subject
 
 LENGTH, SKIP, REPLICAS = 128, 16, 8
 
@@ -37,13 +37,13 @@ class PlainAutograd:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="openai-community/gpt2")
-    subject = load_subject(pin(parser.parse_args().model, None), add_bos=False)
-    anatomy, positions = subject.anatomy, LENGTH - 1 - SKIP
-    ids, pace = (subject.text.prompter.prompt_ids(TEXT) * 2)[:LENGTH], pace_that_fits(anatomy, positions, 1)
+    loaded = load_pinned(pin(parser.parse_args().model, None), add_bos=False)
+    structure, positions = loaded.structure, LENGTH - 1 - SKIP
+    ids, batching = (loaded.text.prompter.prompt_ids(TEXT) * 2)[:LENGTH], batching_that_fits(structure, positions, 1)
 
     # A fit sets this for its process, and here the baseline gains from it too.
     heap.keep_freed_memory()
-    baseline, parts, theirs_took = PlainAutograd(subject.source.folder, ids), [], 0
+    baseline, parts, theirs_took = PlainAutograd(loaded.source.folder, ids), [], 0
 
     def keep_pace(rows):
         """The two take turns, so that a machine's changing speed falls on both alike."""
@@ -54,14 +54,14 @@ def main():
             theirs_took += time.perf_counter() - began
 
     start, sweeps = time.perf_counter(), []
-    jacobian = PromptJacobian(anatomy, ids, blocks=range(anatomy.depth), skip=SKIP, batch=pace.batch)
-    for first in range(0, anatomy.width, pace.sweep):
-        count = min(pace.sweep, anatomy.width - first)
+    jacobian = PromptJacobian(structure, ids, blocks=range(structure.depth), skip=SKIP, batch=batching.batch)
+    for first in range(0, structure.width, batching.sweep):
+        count = min(batching.sweep, structure.width - first)
         sweeps.append(jacobian.rows(first, count, lambda share, a=first, n=count: keep_pace(a + share * n)))
     ours_took, ours, plain = time.perf_counter() - start - theirs_took, torch.cat(sweeps, 1), torch.cat(parts, 1)
 
     difference = ((ours - plain).norm(dim=(1, 2)) / plain.norm(dim=(1, 2))).max()
-    print(f"{hardware()}; {subject.source.name}, {LENGTH} tokens, {pace}\n")
+    print(f"{hardware()}; {loaded.source.name}, {LENGTH} tokens, {batching}\n")
     print_table(
         ["Plain autograd (s)", "lensport (s)", "Speed-up", "Largest relative difference in J"],
         [[f"{theirs_took:.0f}", f"{ours_took:.0f}", f"{theirs_took / ours_took:.2f}x", f"{difference:.0e}"]],

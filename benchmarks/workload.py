@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from lensport.engine.cores import usable_cores
+from lensport.backend.cores import usable_cores
 
 TEXT = (
     "The river rises in a range of low hills and runs north for ninety miles before it meets the sea. "

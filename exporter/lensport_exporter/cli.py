@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lensport.blocks import parse_blocks
+from lensport.bundle.sites import parse_blocks
 from lensport.errors import LensportError
 from lensport.terminal import note, printable
 from lensport_exporter.recipes import read_recipe
@@ -120,7 +120,7 @@ def save_pt(
 ) -> None:
     """Save a lens as a .pt file that anthropics/jacobian-lens loads."""
     with _export_extra():
-        from lensport_exporter.lens.formats import read_stored, write_pt
+        from lensport_exporter.lenses.formats import read_stored, write_pt
     stored = read_stored(lens)
     if len(stored.transports) < 2:
         raise LensportError(f"{lens} has only the last block, which the .pt format leaves out")

@@ -7,27 +7,27 @@ from pathlib import Path
 import msgspec
 import torch
 
-from lensport import layout
-from lensport.bundle import Bundle, read_manifest
-from lensport.engine.device import onnx_runtime
+from lensport.backend.device import onnx_runtime
+from lensport.bundle import layout
+from lensport.bundle.folder import Bundle, read_manifest
 from lensport.errors import BadBundle, LensportError
 from lensport.terminal import note
 from lensport_exporter import atomic
 from lensport_exporter.bundle.card import model_card
 from lensport_exporter.bundle.manifest import describe, seal
+from lensport_exporter.fit.job import FitJob, fit_lens, open_checkpoint, prepare_fit
+from lensport_exporter.fit.processes import ProcessGroup, join_group, world_size
 from lensport_exporter.graphs.decoder import write_decoder
 from lensport_exporter.graphs.head import write_embeddings
 from lensport_exporter.graphs.readout import write_readout
 from lensport_exporter.graphs.resize import write_resize
 from lensport_exporter.graphs.screen import write_screen
 from lensport_exporter.graphs.trace import trace
-from lensport_exporter.lens.adopt import adopt_lens
-from lensport_exporter.lens.fit import Order, fit_lens, open_checkpoint, order_fit
-from lensport_exporter.lens.lens import Lens, last_site_only, write_lens
-from lensport_exporter.lens.published import locate_lens
-from lensport_exporter.lens.team import Team, join_team, team_size
+from lensport_exporter.lenses.adopt import adopt_lens
+from lensport_exporter.lenses.published import locate_lens
+from lensport_exporter.lenses.transports import JacobianLens, last_site_only, write_lens
+from lensport_exporter.model.loaded import LoadedModel, load_pinned
 from lensport_exporter.model.source import pin
-from lensport_exporter.model.subject import Subject, load_subject
 from lensport_exporter.recipes import recorded
 from lensport_exporter.validation.validator import Validator
 from lensport_schemas.manifest import Manifest
@@ -37,17 +37,17 @@ from lensport_schemas.recipe import FitSettings, Recipe
 def fit(recipe: Recipe, out: Path) -> bool:
     """Whether this process wrote the lens: under `torchrun`, only one does."""
     _set_threads(recipe.fit)
-    with join_team(recipe.fit.device) as team, ExitStack() as held:
-        team.from_leader(lambda: held.enter_context(atomic.exclusive(out)))
-        order = team.from_leader(lambda: order_fit(recipe.fit, out))
+    with join_group(recipe.fit.device) as group, ExitStack() as held:
+        group.from_leader(lambda: held.enter_context(atomic.exclusive(out)))
+        job = group.from_leader(lambda: prepare_fit(recipe.fit, out))
         source = pin(recipe.model, recipe.revision)
-        subject = load_subject(source, add_bos=recipe.add_bos, device=team.device, dtype=recipe.fit.dtype)
-        return fit_lens(subject, order, out, team) is not None
+        loaded = load_pinned(source, add_bos=recipe.add_bos, device=group.device, dtype=recipe.fit.dtype)
+        return fit_lens(loaded, job, out, group) is not None
 
 
 def export(recipe: Recipe, out: Path) -> str:
     """Gives the bundle's digest. Until the new bundle has passed validation, `out` is not touched."""
-    if team_size() > 1:
+    if world_size() > 1:
         raise LensportError("under torchrun, run `lensport fit`; then export once, with --lens")
     onnx_runtime()
     _set_threads(recipe.fit)
@@ -70,54 +70,54 @@ def export(recipe: Recipe, out: Path) -> str:
 class _Build:
     """A bundle in the making. All that does not depend on the lens is written at once."""
 
-    def __init__(self, folder: Path, subject: Subject, recipe: Recipe) -> None:
-        self.recipe, self._folder, self._subject = recipe, folder, subject
-        note(f"Tracing {subject.source.name} at {subject.source.revision}")
-        self._trace = trace(subject.anatomy)
-        self._validator = Validator(subject, recipe.dtype)
-        self._head = write_embeddings(folder, subject, recipe.dtype)
+    def __init__(self, folder: Path, loaded: LoadedModel, recipe: Recipe) -> None:
+        self.recipe, self._folder, self._loaded = recipe, folder, loaded
+        note(f"Tracing {loaded.source.name} at {loaded.source.revision}")
+        self._trace = trace(loaded.structure)
+        self._validator = Validator(loaded, recipe.dtype)
+        self._head = write_embeddings(folder, loaded, recipe.dtype)
         write_readout(folder, self._head)
         write_screen(folder, self._head, self._validator.reference.residuals[:, :64].flatten(0, 1))
         write_resize(folder, recipe.dtype)
-        (folder / layout.TOKENIZER).write_bytes(subject.text.tokenizer_json.encode())
-        if subject.text.chat_template:
-            (folder / layout.CHAT_TEMPLATE).write_bytes(subject.text.chat_template.encode())
+        (folder / layout.TOKENIZER).write_bytes(loaded.text.tokenizer_json.encode())
+        if loaded.text.chat_template:
+            (folder / layout.CHAT_TEMPLATE).write_bytes(loaded.text.chat_template.encode())
 
-    def with_lens(self, lens: Lens, *, announce: bool = False) -> Manifest:
+    def with_lens(self, lens: JacobianLens, *, announce: bool = False) -> Manifest:
         """Write the rest, in place of any earlier lens's files, and validate the whole."""
-        folder, subject = self._folder, self._subject
+        folder, loaded = self._folder, self._loaded
         write_lens(folder, lens)
-        states = write_decoder(folder, self._trace, subject.anatomy, lens, self.recipe.dtype)
-        manifest = describe(folder, subject, self.recipe, lens, states, self._head.key)
+        states = write_decoder(folder, self._trace, loaded.structure, lens, self.recipe.dtype)
+        manifest = describe(folder, loaded, self.recipe, lens, states, self._head.key)
         report = self._validator.validate(Bundle(folder, manifest, digest=""), lens)
-        (folder / layout.MODEL_CARD).write_bytes(model_card(manifest, report, subject.source).encode())
+        (folder / layout.MODEL_CARD).write_bytes(model_card(manifest, report, loaded.source).encode())
         for limitation in report.known_limitations:
             if announce and limitation not in lens.origin.notes:
                 note(f"Warning: {limitation}")
         return manifest
 
 
-def _with_stored_lens(recipe: Recipe, lens_source: str, folder: Path) -> tuple[_Build, Lens]:
+def _with_stored_lens(recipe: Recipe, lens_source: str, folder: Path) -> tuple[_Build, JacobianLens]:
     source = pin(recipe.model, recipe.revision)
     located = locate_lens(lens_source, source.name)
-    subject = load_subject(source, add_bos=recipe.add_bos)
-    lens = adopt_lens(located, subject, recipe.fit.sites)
+    loaded = load_pinned(source, add_bos=recipe.add_bos)
+    lens = adopt_lens(located, loaded, recipe.fit.sites)
     used = FitSettings(sites=recipe.fit.sites, threads=torch.get_num_threads())
     if msgspec.structs.replace(recipe.fit, sites=used.sites, threads=used.threads) != used:
         note("Warning: with --lens nothing is fitted, so fit options other than --sites have no effect")
-    return _Build(folder, subject, recorded(recipe, source.name, source.revision, located.source, used)), lens
+    return _Build(folder, loaded, recorded(recipe, source.name, source.revision, located.source, used)), lens
 
 
-def _with_fitted_lens(recipe: Recipe, folder: Path, fit_folder: Path) -> tuple[_Build, Lens]:
-    order = order_fit(recipe.fit, fit_folder)
-    with join_team(recipe.fit.device) as team:
-        subject = load_subject(pin(recipe.model, recipe.revision), add_bos=recipe.add_bos)
-        open_checkpoint(subject, order, fit_folder)
-        build = _Build(folder, subject, recipe)
+def _with_fitted_lens(recipe: Recipe, folder: Path, fit_folder: Path) -> tuple[_Build, JacobianLens]:
+    job = prepare_fit(recipe.fit, fit_folder)
+    with join_group(recipe.fit.device) as group:
+        loaded = load_pinned(pin(recipe.model, recipe.revision), add_bos=recipe.add_bos)
+        open_checkpoint(loaded, job, fit_folder)
+        build = _Build(folder, loaded, recipe)
         note("Checking the graphs against PyTorch before the fit")
-        build.with_lens(last_site_only(subject.anatomy.depth, subject.anatomy.width))
-        lens = _fit_on_device(subject, order, fit_folder, team, add_bos=recipe.add_bos)
-    fitting, source = lens.report.fitting, subject.source
+        build.with_lens(last_site_only(loaded.structure.depth, loaded.structure.width))
+        lens = _fit_on_device(loaded, job, fit_folder, group, add_bos=recipe.add_bos)
+    fitting, source = lens.report.fitting, loaded.source
     assert fitting is not None
     used = msgspec.structs.replace(
         recipe.fit, device=fitting.device, batch_size=fitting.batch_size, threads=fitting.threads
@@ -126,11 +126,13 @@ def _with_fitted_lens(recipe: Recipe, folder: Path, fit_folder: Path) -> tuple[_
     return build, lens
 
 
-def _fit_on_device(subject: Subject, order: Order, folder: Path, team: Team, *, add_bos: bool) -> Lens:
+def _fit_on_device(
+    loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup, *, add_bos: bool
+) -> JacobianLens:
     """The export's own copy of the model stays on the CPU, in float32."""
-    if team.device.type != "cpu" or order.settings.dtype != "float32":
-        subject = load_subject(subject.source, add_bos=add_bos, device=team.device, dtype=order.settings.dtype)
-    lens = fit_lens(subject, order, folder, team)
+    if group.device.type != "cpu" or job.settings.dtype != "float32":
+        loaded = load_pinned(loaded.source, add_bos=add_bos, device=group.device, dtype=job.settings.dtype)
+    lens = fit_lens(loaded, job, folder, group)
     assert lens is not None
     return lens
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from lensport import layout
-from lensport.bundle import read_manifest
+from lensport.bundle import layout
+from lensport.bundle.folder import read_manifest
 from lensport.errors import LensportError
 from lensport_schemas.recipe import FitSettings, Recipe
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.tensors import DTYPES, Extent
+from lensport.bundle.tensors import DTYPES, Extent
 
 _ALIGNMENT = 64
 _DTYPE_NAMES = {np.dtype(code): name for name, code in DTYPES.items()}

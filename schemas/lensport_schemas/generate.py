@@ -22,7 +22,7 @@ TYPES: dict[str, Any] = {
 
 def schema_files() -> dict[str, str]:
     """Each schema's text, by file name."""
-    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    dialect = {"$schema": "https://json-schema.org/graph/2020-12/schema"}
     return {
         f"{name}.schema.json": json.dumps(dialect | msgspec.json.schema(kind), indent=2) + "\n"
         for name, kind in TYPES.items()

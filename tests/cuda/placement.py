@@ -13,11 +13,11 @@ import numpy as np
 import onnx
 from stubs import wanted_symbols
 
-from lensport.bundle import open_bundle
-from lensport.engine.cache import Seat
+from lensport.backend.growing_cache import Seat
+from lensport.backend.loading import load_graphs
+from lensport.backend.readout import Query
+from lensport.bundle.folder import open_bundle
 from lensport.engine.edits import edits_of
-from lensport.engine.graphs import load_graphs
-from lensport.engine.readout import Query
 from lensport_schemas.requests import Swap
 
 FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}

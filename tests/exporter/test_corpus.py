@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from lensport import LensportError
-from lensport_exporter.corpus.files import read_corpus
+from lensport.datasets.corpus import read_corpus
 
 PROMPTS = [
     'The keeper said "no", and then, after a long winter of counting ships in the harbour, he left for the café '

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from lensport_exporter.lens.checkpoint import Checkpoint
-from lensport_exporter.lens.pace import Pace
+from lensport_exporter.fit.batching import RowBatching
+from lensport_exporter.fit.checkpoint import Checkpoint
 from tests.support import tiny
 from tests.support.commands import QUICK_FIT, lensport, refusal, wait_until
 from tests.support.oracle import Oracle
@@ -110,7 +110,7 @@ def test_means_are_pooled_over_valid_positions_and_short_prompts_are_reported(mo
 def test_batch_size_and_collapsing_do_not_change_j(estimator, model_of, tmp_path, monkeypatch):
     options = (*QUICK_FIT, "--estimator", estimator)
     first = fit(model_of("gpt2"), tmp_path / "a", *options, "--batch-size", 5)
-    monkeypatch.setattr("lensport_exporter.lens.fit.pace_that_fits", lambda *_: Pace(batch=7, sweep=7))
+    monkeypatch.setattr("lensport_exporter.fit.job.batching_that_fits", lambda *_: RowBatching(batch=7, sweep=7))
     assert_same(fit(model_of("gpt2"), tmp_path / "b", *options), first)
 
 

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lensport
-from lensport_exporter.lens.adopt import adopt_lens
-from lensport_exporter.lens.checkpoint import Checkpoint
-from lensport_exporter.lens.formats import read_stored
-from lensport_exporter.lens.published import locate_lens
+from lensport_exporter.fit.checkpoint import Checkpoint
+from lensport_exporter.lenses.adopt import adopt_lens
+from lensport_exporter.lenses.formats import read_stored
+from lensport_exporter.lenses.published import locate_lens
+from lensport_exporter.model.loaded import load_pinned
 from lensport_exporter.model.source import pin
-from lensport_exporter.model.subject import load_subject
 from tests.support import commands
 from tests.support.hub import COMMIT, mock_hub
 from tests.support.oracle import Oracle, assert_matches
@@ -35,8 +35,8 @@ class Payload:
 
 @pytest.fixture(scope="module")
 def adopt(model):
-    subject = load_subject(pin(str(model), None), add_bos=False)
-    return lambda source, sites=None: adopt_lens(locate_lens(str(source), subject.source.name), subject, sites)
+    loaded = load_pinned(pin(str(model), None), add_bos=False)
+    return lambda source, sites=None: adopt_lens(locate_lens(str(source), loaded.source.name), loaded, sites)
 
 
 def saved(path, content):

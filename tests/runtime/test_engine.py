@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lensport
-from lensport.engine.sampling import sample
+from lensport.backend.sampling import sample
 from tests.support.bundles import engine_of
 from tests.support.commands import messages_of
 from tests.support.hosting import Gate
@@ -94,8 +94,8 @@ def test_the_screen_gives_the_dense_top_tokens(family, top_k, words, bundle_of):
 
 
 def test_rows_with_too_thin_a_margin_are_redone_densely(bundle, oracle, monkeypatch):
-    monkeypatch.setattr("lensport.engine.readout._candidates", lambda top_k: top_k)
-    monkeypatch.setattr("lensport.engine.readout._WIDER_SCREEN", 1)
+    monkeypatch.setattr("lensport.backend.readout._candidates", lambda top_k: top_k)
+    monkeypatch.setattr("lensport.backend.readout._WIDER_SCREEN", 1)
     with lensport.open(bundle) as lens:
         assert_matches(oracle, messages_of(lens, "No spare candidates here.", max_new_tokens=3))
         assert engine_of(lens).graphs.readout.redone_rows > 20

@@ -7,7 +7,7 @@ import falcon.testing
 import pytest
 
 import lensport
-from lensport.engine.cores import usable_cores
+from lensport.backend.cores import usable_cores
 from tests.support.commands import refusal, serving, wait_until
 from tests.support.hosting import FLOOD, open_stream
 from tests.support.protocol import valid_messages

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import msgspec
 
-from lensport import fingerprints, layout
+from lensport.bundle import fingerprints, layout
 from lensport.errors import InvalidRequest
 from lensport_exporter import atomic, versions
-from lensport_exporter.lens.lens import Lens
-from lensport_exporter.model.subject import Subject
+from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.model.tokenizer import Text
 from lensport_schemas import manifest as types
 from lensport_schemas.recipe import Recipe
@@ -26,14 +26,14 @@ _ESTIMATORS = {
 
 def describe(
     folder: Path,
-    subject: Subject,
+    loaded: LoadedModel,
     recipe: Recipe,
-    lens: Lens,
+    lens: JacobianLens,
     states: list[types.State],
     unembedding_key: str,
 ) -> types.Manifest:
     """The files now in `folder` are listed, but not yet hashed."""
-    source, text, width = subject.source, subject.text, subject.anatomy.width
+    source, text, width = loaded.source, loaded.text, loaded.structure.width
     vocabulary, rules = text.prompter.vocabulary, text.prompter.rules
     tokenizer_fingerprint = fingerprints.of_bytes(text.tokenizer_json.encode())
     chat = _chat(text)
@@ -42,7 +42,7 @@ def describe(
         model=types.ModelInfo(
             repo_id=source.name,
             revision=source.revision,
-            architecture=type(subject.anatomy.model).__name__,
+            architecture=type(loaded.structure.model).__name__,
             weights_fingerprint=source.weights_fingerprint,
             config_fingerprint=source.files["config.json"],
             tokenizer_fingerprint=tokenizer_fingerprint,
@@ -66,7 +66,7 @@ def describe(
             recipe=recipe,
             libraries=versions.versions(versions.EXPORT),
             dtype=recipe.dtype,
-            context_length=subject.anatomy.context,
+            context_length=loaded.structure.context,
             states=states,
             text=rules,
             unembedding_key=unembedding_key,
@@ -105,7 +105,7 @@ def _site(index: int, block: int, width: int, centered: bool) -> types.Site:
     )
 
 
-def _lens(lens: Lens) -> types.LensInfo:
+def _lens(lens: JacobianLens) -> types.LensInfo:
     fitting, (estimator, targets) = lens.report.fitting, _ESTIMATORS[lens.report.estimator_kind]
     affine = types.CenteringInfo("affine", layout.TARGET_MEAN_KEY)
     return types.LensInfo(

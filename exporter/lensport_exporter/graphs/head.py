@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lensport import layout
-from lensport_exporter.graphs.draft import FLOAT, INT64, Draft
+from lensport.bundle import layout
+from lensport_exporter.builder import FLOAT, INT64, GraphBuilder
+from lensport_exporter.layers.norm import norm_node
 from lensport_exporter.model.head import Head
-from lensport_exporter.model.layers import Norm
-from lensport_exporter.model.subject import Subject
+from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.tensorfile import Deferred, write_tensors
 from lensport_schemas.recipe import Precision
 
@@ -29,39 +29,31 @@ class StoredHead:
     real: NDArray[np.bool_]
     words: NDArray[np.bool_]
 
-    def normed_rows(self, draft: Draft) -> str:
+    def normed_rows(self, graph: GraphBuilder) -> str:
         """Declare the inputs `states` and `rows`, and give the chosen rows after the final norm."""
-        states = draft.input("states", FLOAT, ["states", self.head.weight.shape[1]])
-        return norm_node(draft, draft.Gather(states, draft.input("rows", INT64, ["rows"])), self.head.norm)
+        states = graph.input("states", FLOAT, ["states", self.head.weight.shape[1]])
+        return norm_node(graph, graph.Gather(states, graph.input("rows", INT64, ["rows"])), self.head.norm)
 
-    def weight(self, draft: Draft, ids: str | None = None) -> str:
+    def weight(self, graph: GraphBuilder, ids: str | None = None) -> str:
         """In float32: the whole matrix, or its rows at `ids`."""
-        weight = draft.external(layout.EMBEDDINGS, self.key)
-        weight = weight if ids is None else draft.Gather(weight, ids)
-        return weight if self.dtype == "float32" else draft.Cast(weight, to=FLOAT)
+        weight = graph.external(layout.EMBEDDINGS, self.key)
+        weight = weight if ids is None else graph.Gather(weight, ids)
+        return weight if self.dtype == "float32" else graph.Cast(weight, to=FLOAT)
 
-    def bias(self, draft: Draft) -> str | None:
-        return None if self.head.bias is None else draft.external(layout.EMBEDDINGS, _BIAS_KEY)
+    def bias(self, graph: GraphBuilder) -> str | None:
+        return None if self.head.bias is None else graph.external(layout.EMBEDDINGS, _BIAS_KEY)
 
-    def finish(self, draft: Draft, logits: str) -> str:
+    def finish(self, graph: GraphBuilder, logits: str) -> str:
         scale, softcap = self.head.scale, self.head.softcap
         if softcap is not None:
-            return draft.Mul(draft.Tanh(draft.Mul(logits, scale / softcap)), softcap)
-        return logits if scale == 1 else draft.Mul(logits, scale)
+            return graph.Mul(graph.Tanh(graph.Mul(logits, scale / softcap)), softcap)
+        return logits if scale == 1 else graph.Mul(logits, scale)
 
 
-def norm_node(draft: Draft, x: str, norm: Norm) -> str:
-    gain, bias = norm.gain.numpy(), [] if norm.bias is None else [norm.bias.numpy()]
-    if norm.centered:
-        return draft.LayerNormalization(x, gain, *bias, epsilon=norm.eps)
-    normed = draft.RMSNormalization(x, gain, epsilon=norm.eps)
-    return draft.Add(normed, *bias) if bias else normed
-
-
-def write_embeddings(folder: Path, subject: Subject, dtype: Precision) -> StoredHead:
+def write_embeddings(folder: Path, loaded: LoadedModel, dtype: Precision) -> StoredHead:
     """Rows past the last real token are left out."""
-    head, vocabulary = subject.anatomy.head, subject.text.prompter.vocabulary
-    embedding = subject.anatomy.model.get_input_embeddings().weight[: vocabulary.rows]
+    head, vocabulary = loaded.structure.head, loaded.text.prompter.vocabulary
+    embedding = loaded.structure.model.get_input_embeddings().weight[: vocabulary.rows]
     key = layout.EMBEDDING_KEY if torch.equal(embedding, head.weight) else "unembedding"
     tensors: dict[str, NDArray[Any] | Deferred] = {
         name: Deferred(np.dtype(dtype), tuple(matrix.shape), matrix.numpy)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lensport.layout import SCREEN_GROUP
+from lensport.bundle.layout import SCREEN_GROUP
 from lensport_exporter.graphs.head import StoredHead
 
 _SIGMAS = 6.0

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from lensport import layout
-from lensport_exporter.graphs.draft import FLOAT, HALF, INT64, Draft
+from lensport.bundle import layout
+from lensport_exporter.builder import FLOAT, HALF, INT64, GraphBuilder
 from lensport_schemas.recipe import Precision
 
 
 def write_resize(folder: Path, dtype: Precision) -> None:
-    draft, kind = Draft("resize"), FLOAT if dtype == "float32" else HALF
-    state = draft.input("state", kind, ["outer", "length", "inner"])
-    resized = draft.Pad(state, draft.input("pads", INT64, [6]))
-    draft.output("resized", resized, kind, ["new_outer", "new_length", "new_inner"])
-    draft.save(folder / layout.RESIZE)
+    graph, kind = GraphBuilder("resize"), FLOAT if dtype == "float32" else HALF
+    state = graph.input("state", kind, ["outer", "length", "inner"])
+    resized = graph.Pad(state, graph.input("pads", INT64, [6]))
+    graph.output("resized", resized, kind, ["new_outer", "new_length", "new_inner"])
+    graph.save(folder / layout.RESIZE)

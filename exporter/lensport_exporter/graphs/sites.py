@@ -2,54 +2,54 @@
 
 import numpy as np
 
-from lensport import layout
-from lensport_exporter.graphs.draft import BOOL, FLOAT, INT64, Draft, Shape
-from lensport_exporter.lens.lens import Lens
+from lensport.bundle import layout
+from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Shape
+from lensport_exporter.lenses.transports import JacobianLens
 
 
 class Sites:
-    def __init__(self, draft: Draft, lens: Lens, width: int) -> None:
-        self._draft, self._lens = draft, lens
+    def __init__(self, graph: GraphBuilder, lens: JacobianLens, width: int) -> None:
+        self._graph, self._lens = graph, lens
         self._shape: Shape = ["batch", "tokens", width]
         self._residuals: list[str] = []
-        draft.input("project", BOOL, [])
-        draft.input("edit_vectors", FLOAT, ["edits", 7, width])
-        draft.input("edit_index", INT64, ["rounds", len(lens.blocks), "batch", "tokens"])
-        draft.input("edit_twins", INT64, ["batch"])
-        self._rounds = draft.Squeeze(draft.Shape("edit_index", end=1))
+        graph.input("project", BOOL, [])
+        graph.input("edit_vectors", FLOAT, ["edits", 7, width])
+        graph.input("edit_index", INT64, ["rounds", len(lens.blocks), "batch", "tokens"])
+        graph.input("edit_twins", INT64, ["batch"])
+        self._rounds = graph.Squeeze(graph.Shape("edit_index", end=1))
 
     def visit(self, block: int, residual: str) -> str:
         """The block's output as the next block reads it."""
         if block not in self._lens.transports:
             return residual
         # A loop of no rounds never enters its body, so a request with no edits pays next to nothing.
-        edited = self._draft.Loop(self._rounds, "", residual, body=self._edit_round(len(self._residuals)).graph)
+        edited = self._graph.Loop(self._rounds, "", residual, body=self._edit_round(len(self._residuals)).proto)
         self._residuals.append(edited)
         return edited
 
     def finish(self) -> None:
-        draft, shape = self._draft, self._shape
-        projecting, skipping = draft.subgraph("project"), draft.subgraph("skip")
+        graph, shape = self._graph, self._shape
+        projecting, skipping = graph.subgraph("project"), graph.subgraph("skip")
         projected = [self._project(projecting, site) for site in range(len(self._residuals) - 1)]
         projecting.output(None, _stack(projecting, [*projected, self._residuals[-1]]), FLOAT, [None, *shape])
         nothing = skipping.Slice(skipping.Unsqueeze(self._residuals[-1], [0]), [0], [0], [0])
         skipping.output(None, nothing, FLOAT, [None, *shape])
-        projections = draft.If("project", then_branch=projecting.graph, else_branch=skipping.graph)
-        draft.output("residuals", _stack(draft, self._residuals), FLOAT, [len(self._residuals), *shape])
-        draft.output("projections", projections, FLOAT, ["projected_sites", *shape])
+        projections = graph.If("project", then_branch=projecting.proto, else_branch=skipping.proto)
+        graph.output("residuals", _stack(graph, self._residuals), FLOAT, [len(self._residuals), *shape])
+        graph.output("projections", projections, FLOAT, ["projected_sites", *shape])
 
-    def _project(self, draft: Draft, site: int) -> str:
+    def _project(self, graph: GraphBuilder, site: int) -> str:
         residual, centered = self._residuals[site], self._lens.centering is not None
-        rows = draft.Flatten(residual, axis=2)
+        rows = graph.Flatten(residual, axis=2)
         if centered:
-            rows = draft.Sub(rows, draft.external(layout.TRANSPORTS, layout.source_mean_key(site)))
-        mean = [draft.external(layout.TRANSPORTS, layout.TARGET_MEAN_KEY)] if centered else []
-        product = draft.Gemm(rows, draft.external(layout.TRANSPORTS, layout.transport_key(site)), *mean, transB=1)
-        return draft.Reshape(product, draft.Shape(residual))
+            rows = graph.Sub(rows, graph.external(layout.TRANSPORTS, layout.source_mean_key(site)))
+        mean = [graph.external(layout.TRANSPORTS, layout.TARGET_MEAN_KEY)] if centered else []
+        product = graph.Gemm(rows, graph.external(layout.TRANSPORTS, layout.transport_key(site)), *mean, transB=1)
+        return graph.Reshape(product, graph.Shape(residual))
 
-    def _edit_round(self, site: int) -> Draft:
+    def _edit_round(self, site: int) -> GraphBuilder:
         """`h + (A h + B twin)^T W + norm(h) u`, with `[A; B; W; u]` the edit chosen for each token."""
-        body, shape = self._draft.subgraph("edit"), self._shape
+        body, shape = self._graph.subgraph("edit"), self._shape
         number, going, h = (
             body.input(None, INT64, []),
             body.input(None, BOOL, []),
@@ -66,7 +66,7 @@ class Sites:
         return body
 
 
-def _stack(draft: Draft, values: list[str]) -> str:
+def _stack(graph: GraphBuilder, values: list[str]) -> str:
     """`[len(values), batch, tokens, width]`"""
-    shape = draft.Concat([len(values)], draft.Shape(values[-1]), axis=0)
-    return draft.Reshape(draft.Concat(*values, axis=0), shape)
+    shape = graph.Concat([len(values)], graph.Shape(values[-1]), axis=0)
+    return graph.Reshape(graph.Concat(*values, axis=0), shape)

@@ -19,12 +19,12 @@ from onnxscript import optimizer
 from torch import Tensor, nn
 
 from lensport.errors import first_line
-from lensport_exporter.graphs.draft import OPSET
-from lensport_exporter.graphs.rotary import fused_rotary
-from lensport_exporter.model import overrides
-from lensport_exporter.model.anatomy import Anatomy
-from lensport_exporter.model.layers import ACTIVATIONS
-from lensport_exporter.model.source import UnsupportedModel
+from lensport_exporter import overrides
+from lensport_exporter.builder import OPSET
+from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.activation import ACTIVATIONS
+from lensport_exporter.layers.rotary import fused_rotary
+from lensport_exporter.model.structure import ModelStructure
 
 DOMAIN = "lensport"
 
@@ -33,16 +33,16 @@ DOMAIN = "lensport"
 class Trace:
     """Nodes from the inputs `token_ids` and `positions`, and the tensors that they name.
 
-    A placeholder's `index` counts within the anatomy's `linears`, `norms`, `attention` or `blocks`.
+    A placeholder's `index` counts within the structure's `linears`, `norms`, `attention` or `blocks`.
     """
 
     nodes: list[onnx.NodeProto]
     tensors: dict[str, Tensor]
 
 
-def trace(anatomy: Anatomy) -> Trace:
+def trace(structure: ModelStructure) -> Trace:
     try:
-        model = _export(anatomy)
+        model = _export(structure)
     except Exception as error:  # The tracer fails in many ways, all of which mean the same to the user.
         raise UnsupportedModel(f"it can't be traced: {first_line(error.__cause__ or error)}") from error
     # Folding also turns sequence ops, which have no CUDA kernels, into plain splits.
@@ -65,9 +65,9 @@ def trace(anatomy: Anatomy) -> Trace:
 
 
 class _Blocks(nn.Module):
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, structure: ModelStructure) -> None:
         super().__init__()
-        self.model, self.anatomy = anatomy.model, anatomy
+        self.model, self.structure = structure.model, structure
 
     def forward(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         def site(block: int, residual: Tensor) -> Tensor:
@@ -77,30 +77,31 @@ class _Blocks(nn.Module):
             shape = (*query.shape[:-1], value.shape[-1])
             return _placeholder("Attention", layer, [query, key, value], shape).transpose(1, 2)
 
-        with self.anatomy.attending(attend):
-            return self.anatomy.residuals(token_ids, positions, site)[-1]
+        with self.structure.attending(attend):
+            return self.structure.residuals(token_ids, positions, site)[-1]
 
 
-def _export(anatomy: Anatomy) -> onnx_ir.Model:
+def _export(structure: ModelStructure) -> onnx_ir.Model:
     def layer(op: str, index: int, width: int, x: Tensor) -> Tensor:
         return _placeholder(op, index, [x], (*x.shape[:-1], width))
 
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for index, (module, linear) in enumerate(anatomy.linears.items()):
+    for index, (module, linear) in enumerate(structure.linears.items()):
         forwards[module] = partial(layer, "Linear", index, len(linear.weight))
-    for index, (module, norm) in enumerate(anatomy.norms.items()):
+    for index, (module, norm) in enumerate(structure.norms.items()):
         forwards[module] = partial(layer, "Norm", index, len(norm.gain))
-    forwards |= {module: ACTIVATIONS[name] for module, name in anatomy.activations.items()}
+    forwards |= {module: ACTIVATIONS[name] for module, name in structure.activations.items()}
     axes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(3, 7, dtype=torch.int64), torch.arange(7).repeat(3, 1))
+    far_apart = torch.linspace(0, structure.context - 1, 7).long()[None]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with (
-        fused_rotary(anatomy),
+        fused_rotary(structure.blocks, lambda: structure.residuals(torch.arange(7)[None], far_apart)),
         overrides.forwards(forwards),
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        traced = torch.export.export(_Blocks(anatomy).eval(), example, dynamic_shapes=(axes, axes), strict=False)
+        traced = torch.export.export(_Blocks(structure).eval(), example, dynamic_shapes=(axes, axes), strict=False)
         program = torch.onnx.export(
             traced, input_names=["token_ids", "positions"], opset_version=OPSET, optimize=False, verbose=False
         )

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lensport_exporter.model import overrides
-from lensport_exporter.model.layers import Norm, as_linear
-from lensport_exporter.model.source import UnsupportedModel
+from lensport_exporter import overrides
+from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.linear import as_linear
+from lensport_exporter.layers.norm import Norm
 
 _ROWS_AT_ONCE = 8192
 

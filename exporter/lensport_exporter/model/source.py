@@ -11,16 +11,12 @@ import huggingface_hub
 import torch
 import transformers
 
-from lensport import fingerprints, hub
+from lensport.bundle import fingerprints, hub
 from lensport.errors import LensportError, first_line
+from lensport_exporter.errors import UnsupportedModel
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "README.md")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-class UnsupportedModel(LensportError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"this model is not supported: {reason}")
 
 
 @dataclass(frozen=True, slots=True)

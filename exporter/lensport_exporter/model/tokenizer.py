@@ -8,7 +8,8 @@ import transformers
 
 from lensport.errors import LensportError, first_line
 from lensport.text.prompts import Prompter
-from lensport_exporter.model.source import Source, UnsupportedModel
+from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.model.source import Source
 from lensport_schemas.manifest import TextRules
 
 

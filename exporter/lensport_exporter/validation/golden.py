@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lensport_exporter.lens.lens import Lens
-from lensport_exporter.model.subject import Subject
+from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation.check import rounded
 from lensport_exporter.validation.reference import GOLDEN_LENGTH, Reference, lens_logits
 from lensport_schemas.reports import GoldenCase, GoldenPosition
@@ -13,13 +13,13 @@ from lensport_schemas.reports import GoldenCase, GoldenPosition
 _SHORT_LENGTH, _STEPS, _TOP = 8, 2, 3
 
 
-def golden_cases(subject: Subject, lens: Lens, reference: Reference) -> list[GoldenCase]:
+def golden_cases(loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> list[GoldenCase]:
     """A short case, which `serve` replays as its warm-up, and a longer one for `verify`."""
-    real = np.flatnonzero(subject.text.prompter.vocabulary.real)
+    real = np.flatnonzero(loaded.text.prompter.vocabulary.real)
     pins = [reference.token_ids[1], int(real[-1])]
     positions = []
     for position in (p for p in reference.positions if p < GOLDEN_LENGTH):
-        logits = lens_logits(subject.anatomy, lens, reference.residuals[:, position])
+        logits = lens_logits(loaded.structure, lens, reference.residuals[:, position])
         shown = logits[:, torch.from_numpy(real)]
         top = shown.topk(min(_TOP, len(real))).values
         spread = [rounded(value, 4) for value in shown.std(-1).clamp(min=1e-30).tolist()]

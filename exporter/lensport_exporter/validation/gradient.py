@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lensport_exporter.lens.jacobian import PromptJacobian
-from lensport_exporter.model.anatomy import Anatomy
+from lensport_exporter.fit.jacobian import PromptJacobian
+from lensport_exporter.model.structure import ModelStructure
 from lensport_exporter.validation.check import check
 from lensport_exporter.validation.precision import Float64
 from lensport_schemas.reports import Check
@@ -14,22 +14,22 @@ _LENGTH, _SKIP, _ROWS = 12, 3, 8
 _TOLERANCE = 5e-2
 
 
-def finite_difference(anatomy: Anatomy, token_ids: list[int]) -> Check:
+def finite_difference(structure: ModelStructure, token_ids: list[int]) -> Check:
     """Moving the first block's output by `v` at every valid position moves the last's mean by `J v`."""
-    if anatomy.depth == 1:
+    if structure.depth == 1:
         return Check(name="finite_difference", status="skip", measurements={}, tolerance=None)
-    ids, rows = token_ids[:_LENGTH], min(_ROWS, anatomy.width)
-    jacobian = PromptJacobian(anatomy, ids, blocks=[0, anatomy.depth - 1], skip=_SKIP, batch=rows)
-    direction = torch.randn(anatomy.width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    ids, rows = token_ids[:_LENGTH], min(_ROWS, structure.width)
+    jacobian = PromptJacobian(structure, ids, blocks=[0, structure.depth - 1], skip=_SKIP, batch=rows)
+    direction = torch.randn(structure.width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     ours = jacobian.rows(0, rows)[0].double() @ direction
     step = 1e-6 * float(jacobian.residual_sums[0].abs().mean()) / len(ids)
-    shift = torch.zeros(2, len(ids), anatomy.width, dtype=torch.float64)
+    shift = torch.zeros(2, len(ids), structure.width, dtype=torch.float64)
     shift[:, _SKIP:-1] = torch.stack([direction, -direction])[:, None] * step
 
     def nudge(block: int, residual: Tensor) -> Tensor:
         return residual + shift if block == 0 else residual
 
     with torch.no_grad(), Float64():
-        ahead, behind = anatomy.residuals(torch.tensor([ids, ids]), edit=nudge)[-1][:, _SKIP:-1, :rows].mean(1)
+        ahead, behind = structure.residuals(torch.tensor([ids, ids]), edit=nudge)[-1][:, _SKIP:-1, :rows].mean(1)
     theirs = (ahead - behind) / (2 * step)
     return check("finite_difference", _TOLERANCE, {"relative_error": float((ours - theirs).norm() / theirs.norm())})

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lensport.engine.cache import Seat
-from lensport.engine.graphs import Graphs
-from lensport.engine.readout import Query
+from lensport.backend.growing_cache import Seat
+from lensport.backend.loading import Graphs
+from lensport.backend.readout import Query
 from lensport.errors import LensportError
-from lensport.replay import all_lenses
-from lensport_exporter.lens.lens import Lens
-from lensport_exporter.model.subject import Subject
+from lensport.service.replay import all_lenses
+from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation.check import check, rounded
 from lensport_exporter.validation.reference import Reference, deviation, lens_logits
 from lensport_schemas.reports import Check
@@ -40,8 +40,8 @@ class _Noise:
     checks: list[Check]
 
 
-def measure_parity(graphs: Graphs, subject: Subject, lens: Lens, reference: Reference) -> Parity:
-    noise = _noise(subject, lens, reference)
+def measure_parity(graphs: Graphs, loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> Parity:
+    noise = _noise(loaded, lens, reference)
     tolerance, length = noise.logit_tolerance, len(reference.token_ids)
     whole = _decode(graphs, reference.token_ids, [])
     chunked = _decode(graphs, reference.token_ids, [1, 4, length // 2, length - 3])
@@ -54,19 +54,19 @@ def measure_parity(graphs: Graphs, subject: Subject, lens: Lens, reference: Refe
         check("residual_parity", noise.residual_tolerance, {"relative_error": residual_error}, tokens=length),
         check("whole_chunked_stepwise", noise.residual_tolerance, splits),
         _orientation(lens, residuals, projections),
-        _logit_parity(graphs, subject, lens, reference, stepwise, tolerance),
+        _logit_parity(graphs, loaded, lens, reference, stepwise, tolerance),
     ]
     return Parity(tolerance, checks)
 
 
-def _noise(subject: Subject, lens: Lens, reference: Reference) -> _Noise:
+def _noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> _Noise:
     """How far rounding alone moves PyTorch's own results: float32 against float64, and float16 against float32."""
-    anatomy, real = subject.anatomy, torch.from_numpy(subject.text.prompter.vocabulary.real)
+    structure, real = loaded.structure, torch.from_numpy(loaded.text.prompter.vocabulary.real)
     single = reference.residuals[:, reference.positions]
 
     def logit_error(other: Tensor) -> float:
         pairs = zip(single.unbind(1), other.unbind(1), strict=True)
-        return max(deviation(*(lens_logits(anatomy, lens, x)[:, real] for x in pair)) for pair in pairs)
+        return max(deviation(*(lens_logits(structure, lens, x)[:, real] for x in pair)) for pair in pairs)
 
     logits, residuals = logit_error(reference.exact), _relative(single, reference.exact)
     checks = [check("float32_noise", _MOST_NOISE, {"logit_error": logits}, residual_error=residuals)]
@@ -96,7 +96,7 @@ def _decode(graphs: Graphs, token_ids: list[int], cuts: Sequence[int]) -> Tensor
     return torch.cat(parts, 1)
 
 
-def _orientation(lens: Lens, residuals: Tensor, projections: Tensor) -> Check:
+def _orientation(lens: JacobianLens, residuals: Tensor, projections: Tensor) -> Check:
     """Also records how far off the transposed matrices are, which shows that this check can fail."""
     error = transposed = 0.0
     for block, residual, projection in zip(lens.blocks, residuals.double(), projections, strict=True):
@@ -108,11 +108,11 @@ def _orientation(lens: Lens, residuals: Tensor, projections: Tensor) -> Check:
 
 
 def _logit_parity(
-    graphs: Graphs, subject: Subject, lens: Lens, reference: Reference, states: Tensor, tolerance: float
+    graphs: Graphs, loaded: LoadedModel, lens: JacobianLens, reference: Reference, states: Tensor, tolerance: float
 ) -> Check:
     """Over the whole vocabulary. The last site is held against the model's own logits too."""
     real, rows = (
-        torch.from_numpy(subject.text.prompter.vocabulary.real),
+        torch.from_numpy(loaded.text.prompter.vocabulary.real),
         np.array(all_lenses(len(lens.blocks)), np.int64),
     )
     at_sites = at_head = 0.0
@@ -120,7 +120,7 @@ def _logit_parity(
         buffer = graphs.device.upload(states[:, position].contiguous().numpy())
         (reading,) = graphs.readout.read(buffer, [Query(rows, 1, whole=True)])
         ours = torch.as_tensor(reading.whole)[:, real]
-        theirs = lens_logits(subject.anatomy, lens, reference.residuals[:, position])[:, real]
+        theirs = lens_logits(loaded.structure, lens, reference.residuals[:, position])[:, real]
         at_sites = max(at_sites, deviation(ours, theirs))
         at_head = max(at_head, deviation(ours[-1], reference.model_logits[index, real]))
     errors = {"all_sites": at_sites, "model_logits": at_head}

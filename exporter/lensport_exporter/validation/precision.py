@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from lensport_exporter.model import overrides
-from lensport_exporter.model.anatomy import Anatomy
-from lensport_exporter.model.layers import Linear
+from lensport_exporter import overrides
+from lensport_exporter.layers.linear import Linear
+from lensport_exporter.model.structure import ModelStructure
 
 
 class Float64(TorchFunctionMode):
@@ -36,7 +36,7 @@ def _widen(value: Any) -> Any:
 
 
 @contextmanager
-def float16(anatomy: Anatomy) -> Iterator[list[float]]:
+def float16(structure: ModelStructure) -> Iterator[list[float]]:
     """Half precision exactly where `decoder.onnx` has it. Collects the largest size of each half tensor."""
     peaks: list[float] = []
 
@@ -49,12 +49,12 @@ def float16(anatomy: Anatomy) -> Iterator[list[float]]:
         return product if layer.bias is None else product + layer.bias
 
     def attend(index: int, *operands: Tensor) -> Tensor:
-        return watched(anatomy.attention[index](*(watched(x).half() for x in operands))).float()
+        return watched(structure.attention[index](*(watched(x).half() for x in operands))).float()
 
-    tables = [module for module in anatomy.model.modules() if isinstance(module, nn.Embedding)]
+    tables = [module for module in structure.model.modules() if isinstance(module, nn.Embedding)]
     with (
-        overrides.forwards({module: partial(linear, layer) for module, layer in anatomy.linears.items()}),
+        overrides.forwards({module: partial(linear, layer) for module, layer in structure.linears.items()}),
         overrides.hooks(tables, lambda _module, _args, output: output.half().float()),
-        anatomy.attending(attend),
+        structure.attending(attend),
     ):
         yield peaks

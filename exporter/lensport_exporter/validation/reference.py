@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lensport.errors import LensportError
-from lensport_exporter.lens.lens import Lens
-from lensport_exporter.model.anatomy import Anatomy
-from lensport_exporter.model.subject import Subject
+from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.model.loaded import LoadedModel
+from lensport_exporter.model.structure import ModelStructure
 from lensport_exporter.validation.precision import Float64, float16
 from lensport_schemas.recipe import Precision
 
@@ -38,43 +38,43 @@ class Reference:
 
 
 @torch.no_grad()
-def run_reference(subject: Subject, dtype: Precision) -> Reference:
-    anatomy, token_ids = subject.anatomy, probe_ids(subject)
+def run_reference(loaded: LoadedModel, dtype: Precision) -> Reference:
+    structure, token_ids = loaded.structure, probe_ids(loaded)
     ids, end = torch.tensor([token_ids]), min(GOLDEN_LENGTH, len(token_ids))
     positions = sorted({0, min(5, end - 1), min(7, end - 1), end // 2, end - 1, len(token_ids) - 1})
-    residuals = torch.cat(anatomy.residuals(ids))
+    residuals = torch.cat(structure.residuals(ids))
     if not residuals.isfinite().all():
         raise LensportError("this model's residuals are not finite in PyTorch")
-    logits = anatomy.model(input_ids=ids, use_cache=False).logits[0, positions, : len(anatomy.head.weight)]
+    logits = structure.model(input_ids=ids, use_cache=False).logits[0, positions, : len(structure.head.weight)]
     with Float64():
-        exact = torch.cat(anatomy.residuals(ids))[:, positions]
+        exact = torch.cat(structure.residuals(ids))[:, positions]
     half, peaks = None, [0.0]
     if dtype == "float16":
-        with float16(anatomy) as peaks:
-            half = torch.cat(anatomy.residuals(ids))[:, positions]
-        peaks.append(float(torch.stack(torch.aminmax(anatomy.head.weight)).abs().max()))
+        with float16(structure) as peaks:
+            half = torch.cat(structure.residuals(ids))[:, positions]
+        peaks.append(float(torch.stack(torch.aminmax(structure.head.weight)).abs().max()))
     return Reference(token_ids, positions, residuals, logits, exact, half, max(peaks))
 
 
-def probe_ids(subject: Subject) -> list[int]:
+def probe_ids(loaded: LoadedModel) -> list[int]:
     """Long enough to pass the smallest sliding window, unless that would take too long."""
-    anatomy, vocabulary = subject.anatomy, subject.text.prompter.vocabulary
-    windows = [layer.window for layer in anatomy.attention if layer.window and layer.window <= _LONGEST_WINDOW_RUN]
-    length = min(anatomy.context, max(41, min(windows, default=0) + 17))
-    ids = [i for i in subject.text.prompter.prompt_ids(_PROBE) if vocabulary.is_real(i)]
+    structure, vocabulary = loaded.structure, loaded.text.prompter.vocabulary
+    windows = [layer.window for layer in structure.attention if layer.window and layer.window <= _LONGEST_WINDOW_RUN]
+    length = min(structure.context, max(41, min(windows, default=0) + 17))
+    ids = [i for i in loaded.text.prompter.prompt_ids(_PROBE) if vocabulary.is_real(i)]
     if len(set(ids)) < 8:
         ids = np.random.default_rng(0).choice(np.flatnonzero(vocabulary.real), length).tolist()
     return (ids * length)[:length]
 
 
-def lens_logits(anatomy: Anatomy, lens: Lens, residuals: Tensor) -> Tensor:
+def lens_logits(structure: ModelStructure, lens: JacobianLens, residuals: Tensor) -> Tensor:
     """From one position's `[blocks, width]` to `[sites * modes, vocabulary]`, the Jacobian lens first."""
     rows = []
     for block in lens.blocks:
-        last = block == anatomy.depth - 1
+        last = block == structure.depth - 1
         projected = residuals[block] if last else torch.from_numpy(lens.project(block, residuals[block].numpy()))
         rows += [projected, residuals[block]]
-    return anatomy.head(torch.stack(rows))
+    return structure.head(torch.stack(rows))
 
 
 def deviation(ours: Tensor, theirs: Tensor) -> float:

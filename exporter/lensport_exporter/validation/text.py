@@ -5,9 +5,9 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
-from lensport import layout
+from lensport.bundle import layout
 from lensport.text.prompts import Prompter
-from lensport_exporter.model.subject import Subject
+from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation.check import check
 from lensport_schemas.reports import Check
 from lensport_schemas.requests import ChatMessage
@@ -30,8 +30,8 @@ _CHATS = (
 )
 
 
-def tokenizer_parity(subject: Subject, prompter: Prompter) -> Check:
-    reference, bos = subject.text.reference, prompter.rules.added_bos_id
+def tokenizer_parity(loaded: LoadedModel, prompter: Prompter) -> Check:
+    reference, bos = loaded.text.reference, prompter.rules.added_bos_id
     texts, wrong = [*_TEXTS, *(f"a{token}b" for token in prompter.rules.template_tokens.values())], 0
     for text in texts:
         ids = reference(text)["input_ids"]
@@ -39,7 +39,7 @@ def tokenizer_parity(subject: Subject, prompter: Prompter) -> Check:
     return check("tokenizer_parity", 0, {"mismatches": wrong}, texts=len(texts))
 
 
-def chat_parity(subject: Subject, prompter: Prompter) -> Check:
+def chat_parity(loaded: LoadedModel, prompter: Prompter) -> Check:
     """A chat that the template refuses must be refused on both sides."""
     if prompter.template is None:
         return Check(name="chat_parity", status="skip", measurements={}, tolerance=None)
@@ -47,7 +47,7 @@ def chat_parity(subject: Subject, prompter: Prompter) -> Check:
     for chat in _CHATS:
         prefill = chat[-1][0] == "assistant"
         theirs = partial(
-            subject.text.reference.apply_chat_template,
+            loaded.text.reference.apply_chat_template,
             [{"role": role, "content": content} for role, content in chat],
             add_generation_prompt=not prefill,
             continue_final_message=prefill,
@@ -57,11 +57,11 @@ def chat_parity(subject: Subject, prompter: Prompter) -> Check:
     return check("chat_parity", 0, {"mismatches": wrong}, chats=len(_CHATS))
 
 
-def tokenizer_limitations(subject: Subject) -> list[str]:
-    path = subject.source.folder / layout.TOKENIZER
+def tokenizer_limitations(loaded: LoadedModel) -> list[str]:
+    path = loaded.source.folder / layout.TOKENIZER
     if not path.is_file():
         return []
-    published, reference = Tokenizer.from_file(str(path)), subject.text.reference
+    published, reference = Tokenizer.from_file(str(path)), loaded.text.reference
     published.no_padding()
     published.no_truncation()
     if all(published.encode(text).ids == reference(text)["input_ids"] for text in _TEXTS):

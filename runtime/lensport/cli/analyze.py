@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 
 import lensport
-from lensport.blocks import parse_blocks
+from lensport.bundle.sites import parse_blocks
 from lensport.cli.options import ProviderOption
 from lensport.cli.table import print_grid
 from lensport.errors import InvalidRequest, LensportError
-from lensport.lines import encode, error_line
+from lensport.outputs.ndjson import encode, error_line
 from lensport.terminal import note
 from lensport_schemas.manifest import site_id
 

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from lensport.bundle import open_bundle
+from lensport.backend.loading import load_graphs
+from lensport.bundle.folder import open_bundle
 from lensport.cli.options import BundleArgument, ProviderOption
+from lensport.client.conformance import Verdict, check_server
 from lensport.client.remote import Remote
-from lensport.conformance import Verdict, check_server
 from lensport.engine.engine import Engine
-from lensport.engine.graphs import load_graphs
-from lensport.replay import replay
+from lensport.service.replay import replay
 from lensport.terminal import printable
 
 

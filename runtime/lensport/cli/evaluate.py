@@ -7,12 +7,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from lensport import evaluation
-from lensport.bundle import open_bundle
+from lensport.bundle.folder import open_bundle
 from lensport.cli.options import BundleArgument, ProviderOption
 from lensport.client.local import NO_LIMITS
+from lensport.datasets import evaluation
 from lensport.errors import LensportError
-from lensport.service import start_service
+from lensport.service.service import start_service
 from lensport.terminal import printable
 from lensport_schemas.requests import MODES
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from lensport.engine.device import Provider
+from lensport.backend.device import Provider
 
 BundleArgument = Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")]
 ProviderOption = Annotated[

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lensport.engine.device import Provider
+from lensport.backend.device import Provider
 from lensport.server import listen
 from lensport.server.app import App
 from lensport.server.settings import Settings, read_settings

@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.bundle import open_bundle
+from lensport.backend.device import Provider
+from lensport.bundle.folder import open_bundle
 from lensport.client.analysis import Analysis
 from lensport.client.local import NO_LIMITS, Local
 from lensport.client.remote import Remote
-from lensport.engine.device import Provider
 from lensport.errors import BadBundle, InvalidRequest, LensportError, brief
-from lensport.service import start_service
+from lensport.service.service import start_service
 from lensport_schemas.messages import PromptToken
 from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
 

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.body import parse_body
-from lensport.engine.job import Plan
-from lensport.limits import Limits
-from lensport.planning import Planned
-from lensport.service import Service
+from lensport.engine.job import EngineRequest
+from lensport.service.body import parse_body
+from lensport.service.limits import Limits
+from lensport.service.requests import PreparedRequest
+from lensport.service.service import Service
 from lensport_schemas.messages import PromptToken
 from lensport_schemas.requests import AnalyzeRequest
 
@@ -45,9 +45,9 @@ class Local:
     def states(self, body: bytes) -> tuple[list[int], NDArray[np.float32]]:
         """The token ids, and `[positions, 2 * sites, width]`: residuals, then projections."""
         asked = self._plan(body).plan
-        plan = Plan(token_ids=asked.token_ids, lenses=(), edits=asked.edits, keep_states=True)
+        plan = EngineRequest(token_ids=asked.token_ids, lenses=(), edits=asked.edits, keep_states=True)
         parts = [part.states for part in self.service.engine.run(plan) if part.states is not None]
         return plan.token_ids, np.concatenate(parts, axis=1).swapaxes(0, 1)
 
-    def _plan(self, body: bytes) -> Planned:
+    def _plan(self, body: bytes) -> PreparedRequest:
         return self.service.planner.plan(parse_body(body, AnalyzeRequest, NO_LIMITS))

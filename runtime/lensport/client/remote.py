@@ -9,7 +9,7 @@ import httpx2
 import msgspec
 
 from lensport.errors import LensportError, Unavailable, brief, error_of, first_line
-from lensport.server import openapi
+from lensport_schemas import routes
 from lensport_schemas.messages import Error, PromptToken, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
@@ -41,13 +41,13 @@ class Remote:
                 raise LensportError(f"{self.url}{path} is not the protocol's JSON: {error}") from error
 
     def manifest(self) -> dict[str, Any]:
-        return dict(self.json(openapi.MANIFEST))
+        return dict(self.json(routes.MANIFEST))
 
     def tokenize(self, text: str) -> list[PromptToken]:
-        return list(self.json(openapi.TOKENIZE, json.dumps({"text": text}).encode(), Tokenized).tokens)
+        return list(self.json(routes.TOKENIZE, json.dumps({"text": text}).encode(), Tokenized).tokens)
 
     def lines(self, body: bytes) -> Generator[bytes, None, None]:
-        with self.request(openapi.ANALYZE, body) as response:
+        with self.request(routes.ANALYZE, body) as response:
             self._require_ok(response)
             yield from split_lines(response)
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport import layout
-from lensport.bundle import Bundle
+from lensport.bundle import layout
+from lensport.bundle.folder import Bundle
 from lensport.errors import InvalidRequest
 from lensport_schemas.requests import Ablate, Intervention, Steer
 

@@ -6,10 +6,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from lensport.bundle import Bundle
-from lensport.engine.graphs import Graphs
-from lensport.engine.job import Job, Plan, Positions
-from lensport.engine.turn import Run, Turns
+from lensport.backend.loading import Graphs
+from lensport.bundle.folder import Bundle
+from lensport.engine.job import EngineRequest, Job, ResultChunk
+from lensport.engine.runner import Run, Turns
 from lensport.errors import LensportError, Unavailable, first_line
 
 _POLL_SECONDS = 0.05
@@ -52,7 +52,7 @@ class Engine:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def submit(self, plan: Plan, reader_left: Callable[[], bool] = lambda: False) -> Job:
+    def submit(self, plan: EngineRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
         job = Job(plan, reader_left, self._wake.set)
         with self._lock:
             if self._stopped is not None:
@@ -61,7 +61,7 @@ class Engine:
         self._wake.set()
         return job
 
-    def run(self, plan: Plan) -> Iterator[Positions]:
+    def run(self, plan: EngineRequest) -> Iterator[ResultChunk]:
         return filter(None, self.submit(plan).results())
 
     def close(self, reason: str = "this lens was closed") -> None:
@@ -114,7 +114,7 @@ class Engine:
                 self._running.append(Run(self._waiting.popleft()))
             return [run for run in self._running if not run.job.full]
 
-    def _has_room(self, plan: Plan) -> bool:
+    def _has_room(self, plan: EngineRequest) -> bool:
         return not self._running or sum(run.plan.rows for run in self._running) + plan.rows <= self._max_running
 
     def _end_if_unread(self, job: Job) -> None:

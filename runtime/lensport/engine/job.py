@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from lensport.backend.readout import Reading
 from lensport.engine.edits import Edit
-from lensport.engine.readout import Reading
 from lensport.errors import LensportError
 from lensport_schemas.requests import Mode
 
@@ -22,7 +22,7 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class EngineRequest:
     """A checked request. `lenses` index the decoder's states; see `lens_index`.
 
     `forced` tokens are fed in place of generated ones, `keep_states` hands out the decoder's states too, and
@@ -55,7 +55,7 @@ def lens_index(site: int, mode: Mode, sites: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Positions:
+class ResultChunk:
     """Consecutive positions. The reading has a row for each position, then each of the plan's lenses."""
 
     first: int
@@ -72,14 +72,14 @@ class Positions:
 class Job:
     """The engine puts and the reader takes. While the queue is full, the engine passes the job over."""
 
-    def __init__(self, plan: Plan, reader_left: Callable[[], bool], wake_engine: Callable[[], None]) -> None:
+    def __init__(self, plan: EngineRequest, reader_left: Callable[[], bool], wake_engine: Callable[[], None]) -> None:
         self.plan = plan
         self.finish_reason: FinishReason | None = None
         self.last_taken = time.monotonic()
         self.positions = 0
         self._reader_left, self._wake_engine = reader_left, wake_engine
         self._changed = threading.Condition()
-        self._queue: deque[Positions] = deque()
+        self._queue: deque[ResultChunk] = deque()
         self._queued_bytes = 0
         self._error: LensportError | None = None
         self._cancelled = False
@@ -100,7 +100,7 @@ class Job:
     def ended(self) -> bool:
         return self.finish_reason is not None or self._error is not None
 
-    def put(self, positions: Positions) -> None:
+    def put(self, positions: ResultChunk) -> None:
         with self._changed:
             if not self._queue:
                 self.last_taken = time.monotonic()
@@ -125,7 +125,7 @@ class Job:
         self._cancelled = True
         self._wake_engine()
 
-    def results(self, patience: float | None = None) -> Iterator[Positions | None]:
+    def results(self, patience: float | None = None) -> Iterator[ResultChunk | None]:
         """Yields None after each `patience` seconds of silence, and raises the job's error if it fails."""
         try:
             while True:

@@ -7,15 +7,15 @@ from typing import TypeVar
 
 import falcon
 
-from lensport.body import parse_body
 from lensport.engine.job import Job
 from lensport.errors import BodyTooLarge, LensportError
-from lensport.lines import error_line
+from lensport.outputs.ndjson import error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.monitor import Monitor
 from lensport.server.settings import Settings
-from lensport.service import Service
+from lensport.service.body import parse_body
+from lensport.service.service import Service
 from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
 
 NDJSON = "application/x-ndjson"

@@ -7,17 +7,17 @@ from typing import Any
 
 import falcon
 
-from lensport.bundle import open_bundle
+from lensport.bundle.folder import open_bundle
 from lensport.errors import InvalidRequest, LensportError, Unauthorized, Unavailable, brief
-from lensport.lines import error_line
-from lensport.server import openapi
+from lensport.outputs.ndjson import error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.analyze import NDJSON, Analyze, as_lensport_error
 from lensport.server.monitor import Monitor
 from lensport.server.settings import Settings, read_settings
 from lensport.server.status import Status
-from lensport.service import start_service
+from lensport.service.service import start_service
+from lensport_schemas import routes
 
 _SECONDS_FOR_LAST_LINES = 3
 
@@ -43,10 +43,10 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         status = Status(service, settings, self.admission, self.access.required)
         analyze = Analyze(service, settings, self.access, self.admission, monitor)
         self.add_route("/", status, suffix="viewer")
-        self.add_route(openapi.HEALTH, status, suffix="health")
-        self.add_route(openapi.MANIFEST, status, suffix="manifest")
-        self.add_route(openapi.ANALYZE, analyze)
-        self.add_route(openapi.TOKENIZE, analyze, suffix="tokenize")
+        self.add_route(routes.HEALTH, status, suffix="health")
+        self.add_route(routes.MANIFEST, status, suffix="manifest")
+        self.add_route(routes.ANALYZE, analyze)
+        self.add_route(routes.TOKENIZE, analyze, suffix="tokenize")
         self.add_route("/openapi.json", status, suffix="openapi")
         self.add_route("/metrics", monitor)
         self.add_error_handler(Exception, self._refuse)
@@ -68,7 +68,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
             response.set_headers(error.headers or {})
         else:
             failure = as_lensport_error(error)
-            response.status = 200 if self.settings.errors_as_200 and request.path == openapi.ANALYZE else failure.status
+            response.status = 200 if self.settings.errors_as_200 and request.path == routes.ANALYZE else failure.status
         if isinstance(failure, Unavailable):
             response.retry_after = "1"
         if isinstance(failure, Unauthorized):

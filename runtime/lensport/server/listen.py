@@ -14,7 +14,7 @@ from waitress.channel import HTTPChannel
 from waitress.task import ErrorTask
 
 from lensport.errors import BodyTooLarge, InvalidRequest, LensportError, first_line
-from lensport.lines import error_line
+from lensport.outputs.ndjson import error_line
 from lensport.server.analyze import NDJSON
 from lensport.server.app import App
 

@@ -9,8 +9,8 @@ import msgspec
 from lensport_schemas.manifest import Manifest
 from lensport_schemas.messages import PROTOCOL, Error, Health, Message, Tokenized
 from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
+from lensport_schemas.routes import ANALYZE, HEALTH, MANIFEST, TOKENIZE
 
-HEALTH, MANIFEST, ANALYZE, TOKENIZE = "/healthz", "/v1/lens/manifest", "/v1/lens/analyze", "/v1/lens/tokenize"
 _REFUSALS = {
     "400": "A bad request.",
     "401": "No valid token.",

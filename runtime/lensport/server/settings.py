@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from lensport.engine.device import Provider
+from lensport.backend.device import Provider
 from lensport.errors import LensportError, brief
-from lensport.limits import Limits
+from lensport.service.limits import Limits
 
 _ORIGIN = r"https?://[^/\s]+"
 

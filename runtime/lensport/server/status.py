@@ -7,15 +7,16 @@ import msgspec
 from msgspec.structs import replace
 
 from lensport.errors import Unavailable
-from lensport.limits import Limits
-from lensport.lines import encode
+from lensport.outputs.ndjson import encode
 from lensport.server.admission import Admission
-from lensport.server.openapi import ANALYZE, openapi_document
+from lensport.server.openapi import openapi_document
 from lensport.server.settings import Settings
-from lensport.service import Service
+from lensport.service.limits import Limits
+from lensport.service.service import Service
 from lensport.viewer import content_security_policy, page
 from lensport_schemas.manifest import Execution, Serving
 from lensport_schemas.messages import PROTOCOL, Health
+from lensport_schemas.routes import ANALYZE
 
 
 class Status:

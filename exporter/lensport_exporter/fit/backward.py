@@ -1,0 +1,99 @@
+"""Cheaper backward passes for norms, feed-forward layers and attention, worked out once for all cotangents."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from lensport_exporter import overrides
+from lensport_exporter.fit.feedforward import FeedForward, find_feed_forwards, linearize
+from lensport_exporter.layers.attention import Attention
+from lensport_exporter.layers.norm import norm_pullback
+from lensport_exporter.model.structure import ModelStructure
+
+Pullback = Callable[[Tensor], Tensor | tuple[Tensor, ...]]
+
+
+@contextmanager
+def quick_pullbacks(structure: ModelStructure) -> Iterator[dict[nn.Module, FeedForward]]:
+    """For one forward pass whose backward passes run under `vmap`. Collects the feed-forward layers that it took."""
+    candidates, taken = find_feed_forwards(structure), {}
+    calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def replace(module: nn.Module, args: Any, output: Any) -> Any:
+        if module in structure.linears:
+            calls[module] = args[0], output
+            return None
+        inner = [(structure.linears[child], *call) for child, call in calls.items() if child in module.children()]
+        calls.clear()
+        if not args or not args[0].requires_grad:
+            return None
+        if module in structure.norms:
+            return _Replaced.apply(norm_pullback(structure.norms[module], args[0].detach()), output.detach(), args[0])
+        if (layer := linearize(args[0], output, inner)) is None:
+            return None
+        taken[module] = layer
+        return _Replaced.apply(layer.pullback, output.detach(), args[0])
+
+    with overrides.hooks([*structure.linears, *structure.norms, *candidates], replace):
+        yield taken
+
+
+def quick_attention(
+    layer: Attention, earlier: tuple[Tensor, Tensor], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """`layer` on a batch of one, after the constant keys and values of `earlier` positions."""
+    (_, heads, length, _), groups = query.shape, layer.key_heads
+    keys, values = (torch.cat([before, own.detach()], 2) for before, own in zip(earlier, (key, value), strict=True))
+    weights, scores = (part[0] for part in layer.weigh(query.detach(), keys))
+    slopes = weights * layer.scale * (1 - (scores / layer.softcap).square() if layer.softcap else 1)
+    queries, keys, values = query.detach().reshape(groups, -1, layer.key_width), keys[0], values[0]
+    mixed, own_weights = weights @ values, weights[..., -length:].mT.contiguous()
+
+    def pullback(gradient: Tensor) -> tuple[Tensor, ...]:
+        # As [groups, queries, rows, ...], the rows join the axis before or after them, and each product is one call.
+        rows = len(gradient)
+        grouped = gradient[:, 0].permute(2, 1, 0, 3).contiguous().view(groups, -1, rows, layer.value_width)
+        to_scores = (grouped.flatten(1, 2) @ values.mT).unflatten(1, (-1, rows))
+        to_scores.sub_(grouped @ mixed[..., None]).mul_(slopes[:, :, None])
+        to_query = (to_scores.flatten(1, 2) @ keys).view(heads, length, rows, -1).permute(2, 0, 1, 3)
+        to_key = (to_scores.flatten(2).mT @ queries).unflatten(1, (rows, -1))[:, :, -length:].transpose(0, 1)
+        to_value = (own_weights @ grouped.flatten(2)).unflatten(2, (rows, -1)).permute(2, 0, 1, 3)
+        return to_query[:, None], to_key[:, None], to_value[:, None]
+
+    output: Tensor = _Replaced.apply(pullback, mixed.view(1, heads, length, -1).transpose(1, 2), query, key, value)
+    return output
+
+
+class _Replaced(torch.autograd.Function):
+    """`output`, whose gradient reaches the `inputs` by `pullback`."""
+
+    @staticmethod
+    def forward(ctx: Any, pullback: Pullback, output: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.pullback = pullback
+        return output.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        found = _AllRows.apply(ctx.pullback, gradients[0])
+        return None, None, *([found] if isinstance(found, Tensor) else found)
+
+
+class _AllRows(torch.autograd.Function):
+    """Hands `pullback` all of `vmap`'s rows as a first axis. `vmap` itself would copy a batched product's matrices."""
+
+    @staticmethod
+    def forward(pullback: Pullback, gradient: Tensor) -> Any:
+        return tree_map(lambda rows: rows[0], pullback(gradient[None]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+        pullback, gradient = args
+        return pullback(gradient.movedim(in_dims[1], 0)), 0

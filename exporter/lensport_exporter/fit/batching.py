@@ -1,0 +1,40 @@
+"""How many rows of J are computed together, given the memory."""
+
+from dataclasses import dataclass
+
+import torch
+
+from lensport_exporter.model.structure import ModelStructure
+
+# Past this many tokens a product runs at full rate, and more only costs memory.
+_CPU_TOKENS, _CUDA_TOKENS = 4096, 32768
+_CPU_BYTES = 2**29
+
+
+@dataclass(frozen=True, slots=True)
+class RowBatching:
+    """A `sweep` of rows goes through the blocks together, one backward pass taking `batch` of them."""
+
+    batch: int
+    sweep: int
+
+
+def batching_that_fits(
+    structure: ModelStructure, positions: int, members: int, batch: int | None = None
+) -> RowBatching:
+    """On a CPU it depends on the model alone, so that a fit repeats exactly; on CUDA, on the free memory too."""
+    device, width, item = structure.model.device, structure.width, structure.head.weight.element_size()
+    if device.type == "cuda":
+        tokens, budget = _CUDA_TOKENS, torch.cuda.mem_get_info(device)[0] // 2
+    else:
+        tokens, budget = _CPU_TOKENS, _CPU_BYTES + sum(weight.nbytes for weight in structure.model.parameters()) // 2
+    if batch is None:
+        widest = max((len(layer.weight) for layer in structure.linears.values()), default=width)
+        scores = width / structure.attention[0].key_width * positions
+        # A backward pass holds a few of the block's widest tensors at a time.
+        most = min(tokens // positions, int(budget / 3 // (4 * item * positions * max(widest, scores))))
+        batch = 1 << (max(1, most).bit_length() - 1)
+    batch, share = min(batch, width), -(-width // members)
+    # A long sweep holds its rows' gradients, and one layer's Jacobians. Only more than a third of the rows repays that.
+    long = 3 * share > width and item * positions * width * (share + width) <= budget
+    return RowBatching(batch, share if long else batch)

@@ -1,0 +1,78 @@
+"""Layer norms and RMS norms, recognised by what they compute, whatever a family calls them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lensport_exporter.builder import GraphBuilder
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Norm:
+    """`gain * x / sqrt(mean(x^2) + eps) + bias` over the last axis, after removing the mean if `centered`."""
+
+    gain: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x - x.mean(-1, keepdim=True) if self.centered else x
+        scaled = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.gain.to(x)
+        return scaled if self.bias is None else scaled + self.bias.to(x)
+
+
+def as_norm(module: nn.Module, example: Tensor) -> Norm | None:
+    """The norm that this module computes on inputs like `example`, if it is one."""
+    width = example.shape[-1]
+    if width % 2 or any(weight.shape != (width,) for weight in module.parameters()):
+        return None
+    if module(example).shape != example.shape:
+        return None
+
+    def at(row: Tensor) -> Tensor:
+        output: Tensor = module(row.to(example).expand_as(example).contiguous())
+        return output.reshape(-1, width)[0].float()
+
+    # With zero mean and a size that dwarfs any epsilon, these come out as plus or minus the gain.
+    signs = torch.tensor([1.0, -1.0], device=example.device).repeat(width // 2)
+    bias = at(0 * signs)
+    gain = (at(2.0**20 * signs) - bias) * signs
+    # A stored weight is exact, where the measured one was rounded against the bias.
+    gain = next((w.float() for w in module.parameters() if _agree(w.float(), gain, example.dtype)), gain)
+    noise = torch.randn(example.shape, generator=torch.Generator().manual_seed(0)).add(0.5).to(example)
+    probes = [noise * size for size in (1e-6, 1e-3, 1.0, 100.0)]
+    for eps in [value for value in vars(module).values() if isinstance(value, float)] + [1e-5, 1e-6]:
+        for centered in (False, True):
+            norm = Norm(gain, bias if bias.any() else None, eps, centered)
+            if all(_agree(norm(x.float()), module(x).float(), example.dtype) for x in probes):
+                return norm
+    return None
+
+
+def norm_node(graph: GraphBuilder, x: str, norm: Norm) -> str:
+    gain, bias = norm.gain.numpy(), [] if norm.bias is None else [norm.bias.numpy()]
+    if norm.centered:
+        return graph.LayerNormalization(x, gain, *bias, epsilon=norm.eps)
+    normed = graph.RMSNormalization(x, gain, epsilon=norm.eps)
+    return graph.Add(normed, *bias) if bias else normed
+
+
+def norm_pullback(norm: Norm, x: Tensor) -> Callable[[Tensor], Tensor]:
+    exact = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
+    inverse = torch.rsqrt(exact.square().mean(-1, keepdim=True) + norm.eps)
+    diagonal, radial = (norm.gain * inverse).to(x.dtype), (exact * inverse).to(x.dtype)
+
+    def pullback(gradient: Tensor) -> Tensor:
+        scaled = gradient * diagonal
+        scaled.addcmul_(torch.linalg.vecdot(scaled, radial)[..., None], radial, value=-1 / x.shape[-1])
+        return scaled.sub_(scaled.mean(-1, keepdim=True)) if norm.centered else scaled
+
+    return pullback
+
+
+def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    allowed = (1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps) * theirs.abs().max()
+    return bool((ours - theirs).abs().max() <= allowed)

@@ -1,1 +1,0 @@
-"""Lenses: fitted here, or read from other people's files."""

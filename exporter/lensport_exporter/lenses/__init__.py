@@ -1,0 +1,1 @@
+"""Lenses as they are stored: our folders, and other people's files."""

@@ -1,0 +1,73 @@
+"""A lens in memory, and the three files that hold it in a lens folder or a bundle."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lensport.bundle import layout
+from lensport_exporter import atomic
+from lensport_exporter.tensorfile import write_tensors
+from lensport_schemas.manifest import LensOrigin
+from lensport_schemas.reports import FitReport
+
+Floats = NDArray[np.float32]
+CHECKPOINT = "checkpoint.safetensors"
+UNKNOWN_FIT = FitReport(estimator_kind=None, corpus=None, fitting=None, skipped_prompts=[], split_half_convergence=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Centering:
+    source_means: dict[int, Floats]  # by block
+    target_mean: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class FitPrompt:
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class JacobianLens:
+    """`transports` maps a block to J `[out, in]`, in ascending order. The last block's is the identity."""
+
+    transports: dict[int, Floats]
+    centering: Centering | None
+    n_prompts: int | None
+    report: FitReport
+    prompts: list[FitPrompt]
+    origin: LensOrigin
+
+    @property
+    def blocks(self) -> list[int]:
+        return list(self.transports)
+
+    def project(self, block: int, residual: NDArray[Any]) -> NDArray[Any]:
+        """Carry block outputs `[..., width]` to just before the final norm. Row i of J is output dimension i."""
+        if self.centering is None:
+            return np.asarray(residual @ self.transports[block].T)
+        centered = residual - self.centering.source_means[block]
+        return np.asarray(self.centering.target_mean + centered @ self.transports[block].T)
+
+
+def last_site_only(depth: int, width: int) -> JacobianLens:
+    """The lens that needs no fit: enough to prove a model's export before a fit is paid for."""
+    origin = LensOrigin(source="none", fingerprint=None, model_match="fingerprint", notes=[])
+    return JacobianLens({depth - 1: np.eye(width, dtype=np.float32)}, None, 0, UNKNOWN_FIT, [], origin)
+
+
+def write_lens(folder: Path, lens: JacobianLens) -> None:
+    tensors = {layout.transport_key(i): matrix for i, matrix in enumerate(lens.transports.values())}
+    if lens.centering is not None:
+        tensors |= {layout.source_mean_key(i): lens.centering.source_means[b] for i, b in enumerate(lens.blocks)}
+        tensors[layout.TARGET_MEAN_KEY] = lens.centering.target_mean
+    with atomic.replacing(folder / layout.TRANSPORTS) as file:
+        write_tensors(file, tensors)
+    with atomic.replacing(folder / layout.FIT_PROMPTS) as file:
+        for prompt in lens.prompts:
+            file.write(json.dumps({"text": prompt.text, "token_ids": prompt.token_ids}).encode() + b"\n")
+    atomic.write_json(folder / layout.FIT_REPORT, lens.report)

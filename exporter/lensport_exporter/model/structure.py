@@ -1,0 +1,162 @@
+"""A decoder's parts, found by running it: blocks, layers, attention and head. No family is named."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lensport.errors import LensportError, first_line
+from lensport_exporter import overrides
+from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.activation import as_activation
+from lensport_exporter.layers.attention import Attention, read_attention
+from lensport_exporter.layers.linear import Linear, as_linear
+from lensport_exporter.layers.norm import Norm, as_norm
+from lensport_exporter.model.head import Head, read_head
+
+_PROBE_LENGTH = 6
+_LONGEST_CONTEXT = 2**20
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ModelStructure:
+    """`limitations` are sentences for the bundle's reports."""
+
+    model: Any
+    blocks: list[nn.Module]
+    linears: dict[nn.Module, Linear]
+    norms: dict[nn.Module, Norm]
+    activations: dict[nn.Module, str]
+    attention: list[Attention]
+    head: Head
+    context: int
+    limitations: list[str]
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def width(self) -> int:
+        return self.head.weight.shape[1]
+
+    def residuals(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        edit: Callable[[int, Tensor], Tensor] = lambda _, residual: residual,
+    ) -> list[Tensor]:
+        """Each block's output `[batch, length, width]`, after `edit`. The head is not computed."""
+        skip_head = {self.model.get_output_embeddings(): lambda x: x[..., :1]}
+        with overrides.forwards(skip_head), overrides.taps(self.blocks, edit) as residuals:
+            _logits(self.model, ids, positions)
+        return residuals
+
+    @contextmanager
+    def attending(self, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]) -> Iterator[None]:
+        """Compute attention by `attend(layer, query, key, value)`, shaped as `Attention` is."""
+        layers = itertools.cycle(range(len(self.attention)))
+
+        def call(_module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+            return attend(next(layers), query, key, value).contiguous(), None
+
+        with overrides.attention(self.model, call):
+            yield
+
+
+def inspect_model(model: Any, rows: int) -> ModelStructure:
+    """Take apart a model whose real tokens have ids below `rows`, or say why it can't be done."""
+    try:
+        with torch.no_grad():
+            return _inspect(model, rows)
+    except LensportError:
+        raise
+    except Exception as error:  # Whatever an unknown family does wrong, the user gets one line.
+        raise UnsupportedModel(
+            f"{type(model).__name__} does not run as a plain decoder: {first_line(error)}"
+        ) from error
+
+
+def _inspect(model: Any, rows: int) -> ModelStructure:
+    ids = torch.randint(rows, (1, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)).to(model.device)
+    context, limitations = _fix_context(model)
+
+    def run() -> Tensor:
+        return _logits(model, ids, None)
+
+    calls: dict[nn.Module, tuple[Any, Any]] = {}
+    with overrides.hooks(model.modules(), lambda module, args, output: calls.update({module: (args, output)})):
+        run()
+    blocks = _find_blocks(model, calls)
+    _refuse_other_mixers(model, blocks)
+    attention = read_attention(model, run, context)
+    if len(attention) < len(blocks):
+        raise UnsupportedModel(
+            f"only {len(attention)} of its {len(blocks)} blocks use transformers' attention interface"
+        )
+    leaves = {
+        module: args[0]
+        for module, (args, output) in calls.items()
+        if not list(module.children()) and len(args) == 1 and _is_float(args[0]) and _is_float(output)
+    }
+    linears = {module: linear for module in leaves if (linear := as_linear(module))}
+    norms = {module: norm for module, example in leaves.items() if (norm := as_norm(module, example))}
+    activations = {module: name for module, example in leaves.items() if (name := as_activation(module, example))}
+    head = read_head(model, blocks[-1], list(norms.values())[-1:], run, rows)
+    del linears[model.get_output_embeddings()]
+    return ModelStructure(model, blocks, linears, norms, activations, attention, head, context, limitations)
+
+
+def _logits(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
+    # The mask of ones stops transformers from looking for packed sequences in the positions.
+    given = {} if positions is None else {"position_ids": positions}
+    logits: Tensor = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **given).logits
+    return logits
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1
+
+
+def _find_blocks(model: nn.Module, calls: dict[nn.Module, tuple[Any, Any]]) -> list[nn.Module]:
+    """The heaviest list of modules that each ran and gave one vector a token."""
+
+    def gives_residual(module: nn.Module) -> bool:
+        output = overrides.residual_of(calls[module][1]) if module in calls else None
+        return isinstance(output, Tensor) and output.shape[:-1] == (1, _PROBE_LENGTH)
+
+    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) and all(map(gives_residual, m))]
+    if not stacks:
+        raise UnsupportedModel("it has no stack of blocks over one residual stream")
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+
+def _refuse_other_mixers(model: nn.Module, blocks: list[nn.Module]) -> None:
+    """Experts and convolutions keep weights of three axes; nothing in a dense attention block does."""
+    inside = {id(weight) for block in blocks for weight in block.parameters()}
+    for name, weight in model.named_parameters():
+        if id(weight) in inside and weight.squeeze().ndim + ("conv" in name) > 2:
+            raise UnsupportedModel(f"its blocks have experts or recurrent state ({name}), and only dense attention is")
+
+
+def _fix_context(model: Any) -> tuple[int, list[str]]:
+    """The longest sequence, holding still any rotary scaling that would change with a batch's length."""
+    config = model.config.get_text_config()
+    context = min(getattr(config, "max_position_embeddings", None) or 2048, _LONGEST_CONTEXT)
+    limitations = []
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        by_layer = kinds if isinstance(kinds, dict) else {None: kinds}
+        moving = {layer: kind for layer, kind in by_layer.items() if kind in ("dynamic", "longrope")}
+        for layer, kind in moving.items():
+            parameters = config.rope_parameters if layer is None else config.rope_parameters[layer]
+            if kind == "longrope":
+                context = min(context, parameters["original_max_position_embeddings"])
+            limitations.append(f"The context is capped at {context} tokens, past which {kind} rotary scaling changes.")
+        if moving:
+            module.rope_type = kinds | dict.fromkeys(moving, "default") if isinstance(kinds, dict) else "default"
+    return context, limitations

@@ -1,0 +1,1 @@
+"""All that knows ONNX Runtime: the device, sessions, decoders, caches and readouts."""

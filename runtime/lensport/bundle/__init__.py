@@ -1,0 +1,1 @@
+"""A bundle on disk or on the Hub: its files, their hashes and their tensors."""

@@ -1,0 +1,1 @@
+"""Files of prompts: reading them, and scoring lenses on them."""

@@ -1,0 +1,1 @@
+"""The forms in which a result's arrays reach a reader."""

@@ -1,0 +1,121 @@
+"""Check a request against a bundle and its limits, once, and turn it into the engine's plan."""
+
+import math
+import secrets
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+
+from lensport.bundle.folder import Bundle
+from lensport.engine.edits import Edit, edits_of
+from lensport.engine.job import EngineRequest, lens_index
+from lensport.errors import InvalidRequest, UnsupportedSite, brief
+from lensport.service.limits import Limits
+from lensport_schemas.requests import AnalyzeRequest, Intervention, Mode, Steer, Swap
+
+_STRONGEST_STEER = 1e6
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedRequest:
+    """`cells` has an entry for each result of a token line: its site, its mode, and its place in `plan.lenses`."""
+
+    plan: EngineRequest
+    sites: list[str]
+    modes: list[Mode]
+    cells: list[tuple[str, Mode, int]]
+
+
+class RequestChecker:
+    def __init__(self, bundle: Bundle, limits: Limits) -> None:
+        self._bundle, self._limits = bundle, limits
+        self._site_index = {site: index for index, site in enumerate(bundle.sites)}
+        self.context = min(limits.max_context, bundle.manifest.lensport.context_length)
+
+    def plan(self, request: AnalyzeRequest) -> PreparedRequest:
+        limits, pins, interventions = (
+            self._limits,
+            request.pinned_token_ids or [],
+            request.interventions or [],
+        )
+        if request.top_k > limits.max_top_k:
+            raise InvalidRequest(f"top_k {request.top_k} is over the limit of {limits.max_top_k} (max_top_k)")
+        if not math.isfinite(request.temperature):
+            raise InvalidRequest("temperature must be finite")
+        _within(pins, limits.max_pins, "pinned_token_ids", "max_pins")
+        _within(interventions, limits.max_interventions, "interventions", "max_interventions")
+        self._require_real(pins, "pinned_token_ids")
+        sites = self._bundle.sites if request.sites is None else self._known_sites(request.sites)
+        modes, token_ids = list(dict.fromkeys(request.modes)), self._token_ids(request)
+        wanted = [(s, m, lens_index(self._site_index[s], m, len(self._site_index))) for s in sites for m in modes]
+        lenses = tuple(dict.fromkeys(lens for _, _, lens in wanted))
+        plan = EngineRequest(
+            token_ids=token_ids,
+            lenses=lenses,
+            max_new_tokens=min(request.max_new_tokens, self.context - len(token_ids)),
+            top_k=request.top_k,
+            words_only=request.filter_non_word_tokens,
+            pinned_ids=tuple(pins),
+            logprobs=request.logprobs,
+            temperature=request.temperature,
+            seed=secrets.randbits(32) if request.seed is None else request.seed,
+            edits=tuple(edit for intervention in interventions for edit in self._edits(intervention)),
+        )
+        return PreparedRequest(plan, sites, modes, [(site, mode, lenses.index(lens)) for site, mode, lens in wanted])
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._usable(self._bundle.prompter.text_ids(text, self.context), "text")
+
+    def _token_ids(self, request: AnalyzeRequest) -> list[int]:
+        given = [name for name in ("prompt", "chat", "input_token_ids") if getattr(request, name) is not None]
+        if len(given) != 1:
+            raise InvalidRequest(
+                f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(given) or 'none'}"
+            )
+        if request.prompt is not None:
+            ids = self._bundle.prompter.prompt_ids(request.prompt, self.context)
+        elif request.chat is not None:
+            _within(request.chat, self._limits.max_chat_messages, "chat", "max_chat_messages")
+            ids = self._bundle.prompter.chat_ids(request.chat, self.context)
+        else:
+            ids = request.input_token_ids or []
+        if not ids:
+            raise InvalidRequest(f"{given[0]} is empty: it has no tokens to read")
+        return self._usable(ids, given[0])
+
+    def _usable(self, ids: list[int], name: str) -> list[int]:
+        if len(ids) > self.context:
+            raise InvalidRequest(f"{name} has more tokens than the context limit of {self.context} (max_context)")
+        self._require_real(ids, name)
+        return ids
+
+    def _require_real(self, ids: Iterable[int], name: str) -> None:
+        for token_id in ids:
+            if not self._bundle.prompter.vocabulary.is_real(token_id):
+                size = self._bundle.manifest.tokenizer.vocabulary_size
+                raise InvalidRequest(f"{name} has id {token_id}, which is none of this model's {size} real tokens")
+
+    def _known_sites(self, sites: list[str]) -> list[str]:
+        unique, known = list(dict.fromkeys(sites)), self._bundle.sites
+        for site in unique:
+            if site not in self._site_index:
+                unbroken = self._bundle.manifest.sites[-1].order == len(known) - 1
+                has = f"{known[0]} to {known[-1]}" if unbroken else ", ".join(known)
+                raise UnsupportedSite(f"no site {brief(site)}; this bundle has {has}")
+        return unique
+
+    def _edits(self, intervention: Intervention) -> list[Edit]:
+        other = [intervention.with_token_id] if isinstance(intervention, Swap) else []
+        self._require_real([intervention.token_id, *other], "an intervention")
+        _within(intervention.positions or [], self.context, "an intervention's positions", "max_context")
+        if isinstance(intervention, Steer) and not abs(intervention.strength) <= _STRONGEST_STEER:
+            raise InvalidRequest(
+                f"strength {intervention.strength:g} is over the limit of {_STRONGEST_STEER:g} in size"
+            )
+        return edits_of(
+            self._bundle, intervention, [self._site_index[s] for s in self._known_sites(intervention.sites)]
+        )
+
+
+def _within(items: Sized, limit: int, name: str, setting: str) -> None:
+    if len(items) > limit:
+        raise InvalidRequest(f"{name} has {len(items)} entries, over the limit of {limit} ({setting})")

@@ -1,0 +1,8 @@
+"""The paths of a `blah-lens-http/1` server."""
+
+from typing import Final
+
+HEALTH: Final = "/healthz"
+MANIFEST: Final = "/v1/lens/manifest"
+ANALYZE: Final = "/v1/lens/analyze"
+TOKENIZE: Final = "/v1/lens/tokenize"
