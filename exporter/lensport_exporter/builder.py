@@ -1,120 +1,129 @@
 """An ONNX graph under construction, with deterministic names and its large tensors in safetensors files."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
 
 from lensport.bundle.tensors import TensorFile
+from lensport_schemas.recipe import Precision
 
 # At opset 25, Attention has no CUDA kernel.
 OPSET = 24
+CONTRIB = "com.microsoft"
 _IR_VERSION = 11
-FLOAT, HALF, INT64, BOOL = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT64, TensorProto.BOOL
+FLOAT, DOUBLE, BOOL = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+KINDS: dict[str, ir.DataType] = {"float32": FLOAT, "float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
+# Operators that only move values about, so they can run before a widening as well as after it.
+MOVING = frozenset({"Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
 
-Operand = str | float | Sequence[int] | NDArray[Any]
+Value = ir.Value
+Operand = Value | float | Sequence[int] | NDArray[Any] | None
 Shape = Sequence[int | str | None]
 
 
-class GraphBuilder:
-    """`graph.MatMul(a, b)` adds a node and gives its output's name.
+def is_half(value: Value) -> bool:
+    return value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
-    An operand is a value's name or a constant: a Python float becomes float32, and ints become int64.
+
+class GraphBuilder:
+    """`graph.MatMul(a, b)` adds a node and gives its output.
+
+    An operand is a value or a constant: a Python float becomes float32, and ints become int64. A node whose first
+    operand has 16 bits is taken to give 16 bits.
     """
 
-    def __init__(self, name: str, numbers: Iterator[int] | None = None) -> None:
-        self.proto = onnx.GraphProto(name=name)
-        self._numbers = numbers or itertools.count()
-        self._constants: dict[tuple[str, tuple[int, ...], bytes], str] = {}
-        self._external: dict[str, str] = {}
+    def __init__(self, name: str, parent: "GraphBuilder | None" = None) -> None:
+        self.body = ir.Graph([], [], nodes=[], name=name, opset_imports={} if parent else {"": OPSET})
+        self._root: GraphBuilder = parent._root if parent else self
+        self._numbers = itertools.count()
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
+        self._external: dict[str, Value] = {}
+        self._casts: dict[tuple[Value, ir.DataType], Value] = {}
 
-    def __getattr__(self, op: str) -> Callable[..., str]:
+    def __getattr__(self, op: str) -> Callable[..., Value]:
         if not op[0].isupper():
             raise AttributeError(op)
         return partial(self._single, op)
 
-    def node(self, op: str, *operands: Operand, outputs: int, **attributes: Any) -> list[str]:
-        names = [self._fresh(op) for _ in range(outputs)]
-        inputs = [self.constant(operand) for operand in operands]
-        self.proto.node.append(helper.make_node(op, inputs, names, name=names[0], **attributes))
-        return names
+    def node(self, op: str, *operands: Operand, outputs: int, domain: str = "", **attributes: Any) -> list[Value]:
+        inputs = [None if operand is None else self.constant(operand) for operand in operands]
+        results = [Value(name=self._fresh(op)) for _ in range(outputs)]
+        self.body.append(ir.node(op, inputs, attributes, domain=domain, outputs=results, name=results[0].name))
+        if domain:
+            self._root.body.opset_imports[domain] = 1
+        first = inputs[0] if inputs else None
+        for result in results:
+            if op == "Cast":
+                result.dtype = ir.DataType(attributes["to"])
+            elif op != "Shape" and first is not None and first.dtype is not None and is_half(first):
+                result.dtype = first.dtype
+        return results
 
-    def constant(self, value: Operand) -> str:
-        if isinstance(value, str):
+    def constant(self, value: Value | float | Sequence[int] | NDArray[Any]) -> Value:
+        if isinstance(value, Value):
             return value
         kind = np.float32 if isinstance(value, float) else np.int64
         array = value if isinstance(value, np.ndarray) else np.array(value, kind)
         key = (array.dtype.str, array.shape, array.tobytes())
         if key not in self._constants:
-            self._constants[key] = self._fresh("constant")
-            self.proto.initializer.append(numpy_helper.from_array(array, self._constants[key]))
+            self._constants[key] = Value(name=self._fresh("constant"), const_value=ir.tensor(array))
+            self.body.register_initializer(self._constants[key])
         return self._constants[key]
 
-    def external(self, file: str, key: str) -> str:
-        """A tensor of one of the bundle's safetensors files, under its name there."""
-        self._external[key] = file
-        return key
+    def external(self, key: str, dtype: Precision | None = None) -> Value:
+        """The tensor of that name in one of the files that `save` is given."""
+        kind = None if dtype is None else ir.TensorType(KINDS[dtype])
+        return self._root._external.setdefault(key, Value(name=key, type=kind))
 
-    def input(self, name: str | None, kind: int, shape: Shape) -> str:
-        name = name or self._fresh("input")
-        self.proto.input.append(helper.make_tensor_value_info(name, kind, shape))
-        return name
+    def converted(self, value: Value, dtype: Precision) -> Value:
+        """A float tensor in `dtype`, cast once however often it is asked for."""
+        kind = KINDS[dtype]
+        if (value.dtype or FLOAT) == kind:
+            return value
+        if (value, kind) not in self._casts:
+            self._casts[value, kind] = self.Cast(value, to=kind)
+        return self._casts[value, kind]
 
-    def output(self, name: str | None, value: str, kind: int, shape: Shape) -> None:
-        """Renames the value's node output where it can, since an Identity would copy it."""
-        name = name or self._fresh("output")
-        if any(value in node.output for node in self.proto.node) and value not in _names(self.proto.output):
-            _rename(self.proto, value, name)
-        else:
-            self.proto.node.append(helper.make_node("Identity", [value], [name], name=name))
-        self.proto.output.append(helper.make_tensor_value_info(name, kind, shape))
+    def input(self, name: str | None, kind: ir.DataType, shape: Shape) -> Value:
+        value = ir.val(name or self._fresh("input"), kind, ir.Shape(shape))
+        self.body.inputs.append(value)
+        return value
+
+    def output(self, name: str | None, value: Value, kind: ir.DataType, shape: Shape) -> None:
+        """Renames the value where it can, since an Identity would copy it."""
+        producer = value.producer()
+        if producer is None or producer.graph is not self.body or value.is_graph_output():
+            value = self.Identity(value)
+        value.name, value.type, value.shape = name or value.name, ir.TensorType(kind), ir.Shape(shape)
+        self.body.outputs.append(value)
 
     def subgraph(self, name: str) -> "GraphBuilder":
         """A branch or loop body, which may use this graph's values."""
-        child = GraphBuilder(name, self._numbers)
-        child._external = self._external
-        return child
+        return GraphBuilder(name, self)
 
     def save(self, path: Path) -> None:
         """The safetensors files that it points into must already lie beside `path`."""
-        model = helper.make_model(
-            self.proto,
-            ir_version=_IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            producer_name="lensport",
-        )
-        extents = {file: TensorFile(path.parent / file).extents for file in set(self._external.values())}
-        for key, file in self._external.items():
-            extent = extents[file][key]
-            kind = helper.np_dtype_to_tensor_dtype(extent.dtype)
-            tensor = TensorProto(name=key, data_type=kind, dims=extent.shape, data_location=TensorProto.EXTERNAL)
-            for field, value in (("location", file), ("offset", extent.offset), ("length", extent.size)):
-                tensor.external_data.add(key=field, value=str(value))
-            model.graph.initializer.append(tensor)
-        path.write_bytes(model.SerializeToString(deterministic=True))
+        files = [TensorFile(file) for file in sorted(path.parent.glob("*.safetensors"))]
+        for key, value in self._external.items():
+            file = next(file for file in files if key in file.extents)
+            extent = file.extents[key]
+            kind = value.dtype or ir.DataType.from_numpy(extent.dtype)
+            value.const_value = ir.ExternalTensor(
+                file.path.name, extent.offset, extent.size, kind, shape=ir.Shape(extent.shape), name=key
+            )
+            self.body.register_initializer(value)
+        model = ir.Model(self.body, ir_version=_IR_VERSION, producer_name="lensport")
+        path.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
 
-    def _single(self, op: str, *operands: Operand, **attributes: Any) -> str:
+    def _single(self, op: str, *operands: Operand, **attributes: Any) -> Value:
         return self.node(op, *operands, outputs=1, **attributes)[0]
 
     def _fresh(self, stem: str) -> str:
-        return f"{stem}.{next(self._numbers)}"
-
-
-def _names(values: Sequence[onnx.ValueInfoProto]) -> set[str]:
-    return {value.name for value in values}
-
-
-def _rename(graph: onnx.GraphProto, old: str, new: str) -> None:
-    for node in graph.node:
-        for names in (node.input, node.output):
-            if old in names:
-                names[:] = [new if name == old else name for name in names]
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                _rename(attribute.g, old, new)
+        return f"{stem}.{next(self._root._numbers)}"

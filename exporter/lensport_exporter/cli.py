@@ -57,7 +57,7 @@ def export(
         typer.Option(help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia."),
     ] = None,
     dtype: Annotated[
-        Precision | None, typer.Option(help="Of the weights; float16 is for CUDA.", show_default="float32")
+        Precision | None, typer.Option(help="Of the weights; CUDA's fast path needs 16 bits.", show_default="float32")
     ] = None,
     add_bos: AddBos = None,
     corpus: Corpus = None,

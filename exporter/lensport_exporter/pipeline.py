@@ -17,9 +17,11 @@ from lensport_exporter.bundle.card import model_card
 from lensport_exporter.bundle.manifest import describe, seal
 from lensport_exporter.fit.job import FitJob, fit_lens, open_checkpoint, prepare_fit
 from lensport_exporter.fit.processes import ProcessGroup, join_group, world_size
-from lensport_exporter.graphs.decoder import write_decoder
+from lensport_exporter.graphs.decoder import portable_dtype, write_decoders
+from lensport_exporter.graphs.half_readout import write_half_readout
 from lensport_exporter.graphs.head import write_embeddings
-from lensport_exporter.graphs.readout import write_readout
+from lensport_exporter.graphs.projection import write_projection
+from lensport_exporter.graphs.readout import write_readouts
 from lensport_exporter.graphs.resize import write_resize
 from lensport_exporter.graphs.screen import write_screen
 from lensport_exporter.graphs.trace import trace
@@ -76,9 +78,11 @@ class _Build:
         self._trace = trace(loaded.structure)
         self._validator = Validator(loaded, recipe.dtype)
         self._head = write_embeddings(folder, loaded, recipe.dtype)
-        write_readout(folder, self._head)
+        write_readouts(folder, self._head)
+        write_half_readout(folder, self._head)
+        write_projection(folder, loaded.structure.width)
         write_screen(folder, self._head, self._validator.reference.residuals[:, :64].flatten(0, 1))
-        write_resize(folder, recipe.dtype)
+        write_resize(folder, portable_dtype(recipe.dtype))
         (folder / layout.TOKENIZER).write_bytes(loaded.text.tokenizer_json.encode())
         if loaded.text.chat_template:
             (folder / layout.CHAT_TEMPLATE).write_bytes(loaded.text.chat_template.encode())
@@ -87,8 +91,8 @@ class _Build:
         """Write the rest, in place of any earlier lens's files, and validate the whole."""
         folder, loaded = self._folder, self._loaded
         write_lens(folder, lens)
-        states = write_decoder(folder, self._trace, loaded.structure, lens, self.recipe.dtype)
-        manifest = describe(folder, loaded, self.recipe, lens, states, self._head.key)
+        decoders = write_decoders(folder, self._trace, loaded.structure, lens, self.recipe.dtype)
+        manifest = describe(folder, loaded, self.recipe, lens, decoders, self._head.key)
         report = self._validator.validate(Bundle(folder, manifest, digest=""), lens)
         (folder / layout.MODEL_CARD).write_bytes(model_card(manifest, report, loaded.source).encode())
         for limitation in report.known_limitations:

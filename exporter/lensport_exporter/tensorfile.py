@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from lensport.bundle.tensors import DTYPES, Extent
+from lensport.bundle.tensors import DTYPES, STORED, Extent
+from lensport_schemas.recipe import Precision
 
 _ALIGNMENT = 64
 _DTYPE_NAMES = {np.dtype(code): name for name, code in DTYPES.items()}
@@ -22,10 +25,22 @@ class Deferred:
     shape: tuple[int, ...]
     compute: Callable[[], NDArray[Any]]
 
+    @property
+    def nbytes(self) -> int:
+        return Extent(self.dtype, self.shape, 0).size
+
+
+def deferred(dtype: Precision, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Deferred:
+    def rounded() -> NDArray[Any]:
+        tensor = compute().to(getattr(torch, dtype), memory_format=torch.contiguous_format)
+        return (tensor.view(torch.uint16) if dtype == "bfloat16" else tensor).numpy()
+
+    return Deferred(STORED[dtype], shape, rounded)
+
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, NDArray[Any] | Deferred], note: str | None = None) -> None:
     """`note` is stored as the metadata entry `lensport`."""
-    sizes = {name: Extent(tensor.dtype, tensor.shape, 0).size for name, tensor in tensors.items()}
+    sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
     # The format allows no gaps, so tensors whose size would misalign the next one go last.
     order = sorted(tensors, key=lambda name: (sizes[name] % _ALIGNMENT > 0, -tensors[name].dtype.itemsize))
     header: dict[str, Any] = {} if note is None else {"__metadata__": {"lensport": note}}

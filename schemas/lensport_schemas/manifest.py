@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from lensport_schemas.recipe import Centering, Precision, Recipe
 
-BUNDLE_FORMAT: Final = 1
+BUNDLE_FORMAT: Final = 2
 Fingerprint = Annotated[str, Meta(pattern="^sha256:[0-9a-f]{64}$")]
 Status = Literal["pass", "partial", "fail"]
 
@@ -142,6 +142,13 @@ class State(_Record, frozen=True):
     dtype: Precision
 
 
+class FusedGraphs(_Record, frozen=True):
+    """The fused decoders whose products are in `dtype`, and the state that they carry."""
+
+    dtype: Precision
+    states: list[State]
+
+
 class TextRules(_Record, frozen=True, kw_only=True):
     """`added_bos_id` is set by `--add-bos`; ids from `embedding_rows` up have no row."""
 
@@ -166,9 +173,12 @@ class Serving(_Record, frozen=True, kw_only=True):
     digest: Fingerprint
     provider: str
     limits: dict[str, int]
+    path: str | None = None
 
 
 class Build(_Record, frozen=True, kw_only=True):
+    """`states` are the portable decoder's. Where `fused` is empty, `unfused_reason` says why."""
+
     format_version: int = BUNDLE_FORMAT
     recipe: Recipe
     libraries: dict[str, str]
@@ -176,6 +186,8 @@ class Build(_Record, frozen=True, kw_only=True):
     dtype: Precision
     context_length: int
     states: list[State]
+    fused: list[FusedGraphs] = []
+    unfused_reason: str | None = None
     text: TextRules
     unembedding_key: str
     lens_origin: LensOrigin

@@ -8,7 +8,7 @@ from lensport_schemas.requests import Natural, Positive
 
 Estimator = Literal["future_integrated", "same_position"]
 Centering = Literal["none", "affine"]
-Precision = Literal["float32", "float16"]
+Precision = Literal["float32", "float16", "bfloat16"]
 FitPrecision = Literal["float32", "bfloat16"]
 CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "parquet"]
 

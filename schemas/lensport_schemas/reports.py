@@ -105,8 +105,12 @@ class GoldenCase(Struct, frozen=True, kw_only=True):
 
 
 class Golden(Struct, frozen=True, kw_only=True):
-    """`tolerance` is the logit error allowed, in units of a row's standard deviation (`spread`)."""
+    """`tolerance` is the logit error allowed, in units of a row's standard deviation (`spread`).
+
+    `rms_tolerance` bounds the root mean square of a position's errors, which rounding moves far less than the largest.
+    """
 
     dtype: Precision
     tolerance: float
+    rms_tolerance: float | None = None
     cases: list[GoldenCase]

@@ -1,6 +1,6 @@
-"""Print as JSON where the CUDA provider puts a bundle's nodes, and what one step asks of the driver.
+"""Print as JSON where the CUDA provider puts a bundle's nodes, and what serving asks of the driver.
 
-Runs in the environment that has onnxruntime-gpu, over the stub libraries: `python placement.py BUNDLE`.
+Runs in the environment that has onnxruntime-gpu, over the stub libraries: `python placement.py BUNDLE [DEVICE]`.
 """
 
 import collections
@@ -9,18 +9,20 @@ import json
 import sys
 import tempfile
 
-import numpy as np
 import onnx
-from stubs import wanted_symbols
+from stubs import RUNTIME, SEEN, wanted_symbols
 
-from lensport.backend.growing_cache import Seat
-from lensport.backend.loading import load_graphs
-from lensport.backend.readout import Query
+from lensport.backend.loading import Loader, open_device
 from lensport.bundle.folder import open_bundle
 from lensport.engine.edits import edits_of
+from lensport.engine.request import EngineRequest, all_columns
+from lensport.engine.runner import ModelRunner
+from lensport.engine.scheduler import Chunk
+from lensport.engine.sequence import Sequence
 from lensport_schemas.requests import Swap
 
-FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
+SYMBOLS = {name: found for name, found in wanted_symbols().items() if name.startswith(("libcudart", "libcublas"))}
+FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
 
 
 def graphs_in(graph):
@@ -59,42 +61,53 @@ def placement(device, path):
     }
 
 
-def driver_calls():
+def counted(prefix):
     counts = collections.Counter()
-    for library, symbols in wanted_symbols().items():
-        if library.startswith(("libcudart", "libcublas", "libcudnn")):
-            loaded = ctypes.CDLL(library)
-            counts.update({name: ctypes.c_long.in_dll(loaded, f"calls_{name}").value for name in symbols})
-    return counts
+    for library, symbols in (SYMBOLS if prefix != "seen" else {RUNTIME: SEEN}).items():
+        loaded = ctypes.CDLL(library)
+        counts.update({name: ctypes.c_long.in_dll(loaded, f"{prefix}_{name}").value for name in symbols})
+    return +counts
 
 
-def drive(bundle, graphs):
-    """A prompt with every feature on, a move to a longer cache, then plain steps."""
-    sites, seat, pair = len(bundle.sites), Seat(1, 200), Seat(2, 200)
+def drive(runner, bundle, count, **options):
+    """A prompt and then steps, for `count` requests at once. Gives what the last step asked of the driver."""
+    columns = tuple(dict.fromkeys(all_columns(len(bundle.sites))))
+    request = EngineRequest(token_ids=[5] * 9, columns=columns, max_new_tokens=50, top_k=8, **options)
+    sequences = [
+        Sequence(request, slots=tuple(range(i * request.slots, (i + 1) * request.slots))) for i in range(count)
+    ]
+    for _ in range(4):
+        calls, seen = counted("calls"), counted("seen")
+        for batch in runner.batches([Chunk(each, each.pending) for each in sequences]):
+            for outcome in runner.step(batch):
+                assert isinstance(outcome, list), outcome
+    step = {"calls": counted("calls") - calls, "bytes_to_host": (counted("seen") - seen)["bytes_to_host"]}
+    for slot in range(count * request.slots):
+        runner.backend.decoder.release(slot)
+    return step
 
-    def run(seat, first, length, edits, **query):
-        cache, positions = (
-            graphs.caches.gather([seat], first + length),
-            np.tile(np.arange(length) + first, (seat.rows, 1)),
-        )
-        states = graphs.decoder.run(cache, np.ones_like(positions), positions, edits, project=True)
-        (reading,) = graphs.readout.read(states.flat, [Query(np.arange(2 * sites * length), 8, **query)])
-        owners = [buffer.owner for buffer in (states.buffer, *cache.buffers.values())]
-        return {"devices": sorted({owner.device_name() for owner in owners}), "top": list(reading.ids.shape)}
 
+def main():
+    bundle = open_bundle(sys.argv[1])
+    device = open_device(bundle, "cuda", device_id=int(sys.argv[2]) if sys.argv[2:] else 0)
+    loader = Loader(bundle, device)
+    backend = loader.portable(6, 200) if loader.why_not_fused() else loader.for_gpu(loader.half_readout(), 6, 200)
+    runner = ModelRunner(backend, bundle)
     swap = edits_of(bundle, Swap(sites=bundle.sites, token_id=5, with_token_id=6), [0])
-    prompt = run(pair, 0, 9, [swap, ()], words_only=True, pinned_ids=(3, 4), normalize=True, whole=True)
-    run(seat, 0, 9, [()])
-    run(seat, 40, 1, [()])
-    before = driver_calls()
-    step = run(seat, 41, 1, [()])
-    return {"prompt": prompt, "step": step, "calls": dict(driver_calls() - before)}
+    everything = {"temperature": 1.0, "words_only": True, "pinned_ids": (3, 4), "logprobs": True}
+    steps = {
+        "greedy": drive(runner, bundle, 1),
+        "sampled": drive(runner, bundle, 1, temperature=1.0),
+        "everything": drive(runner, bundle, 1, **everything),
+        "batch": drive(runner, bundle, 5, temperature=1.0),
+        "edited": drive(runner, bundle, 1, edits=tuple(swap), **everything),
+    }
+    found = {"path": backend.path, "steps": steps, "captured": counted("captured"), "seen": counted("seen")}
+    if not loader.why_not_fused():
+        drive(ModelRunner(loader.portable(6, 200), bundle), bundle, 2, **everything)
+    paths = [p for p in bundle.folder.glob("*.onnx") if p.stem not in ("screen", "scores") and "float32" not in p.name]
+    print(json.dumps(found | {"graphs": {path.name: placement(device, path) for path in paths}}))
 
 
 if __name__ == "__main__":
-    opened = open_bundle(sys.argv[1])
-    loaded = load_graphs(opened, "cuda")
-    places = {
-        name: placement(loaded.device, opened.folder / f"{name}.onnx") for name in ("decoder", "readout", "resize")
-    }
-    print(json.dumps({"provider": loaded.device.provider, "graphs": places, **drive(opened, loaded)}))
+    main()

@@ -1,7 +1,8 @@
-"""The real onnxruntime-gpu wheel over stub CUDA libraries. This proves placement, and no arithmetic."""
+"""The real onnxruntime-gpu wheel over stub CUDA libraries. This proves placement and capture, and no arithmetic."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
-from tests.support.commands import serving
+from tests.support.bundles import manifest_of
+from tests.support.commands import QUICK_FIT, lensport, serving
 from tests.support.environments import ROOT, environment
 
 HERE = Path(__file__).parent
+ILLEGAL_IN_CAPTURE = r"Malloc|Alloc|Free|Synchronize|Query|HostFunc|Create|Mem(cpy|set)$"
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.cuda,
@@ -29,27 +32,73 @@ def python(tmp_path_factory):
 def over_stubs(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stubs")
     subprocess.run([python, HERE / "stubs.py", folder], check=True)
-    options = {"env": os.environ | {"LD_LIBRARY_PATH": str(folder)}, "capture_output": True, "text": True}
-    return lambda *args: subprocess.run([python, *args], timeout=120, **options)
+
+    def run(*args, **variables):
+        env = os.environ | {"LD_LIBRARY_PATH": str(folder)} | variables
+        return subprocess.run([python, *args], timeout=120, env=env, capture_output=True, text=True)
+
+    return run
 
 
-@pytest.mark.parametrize(
-    "export", [*((family,) for family in tiny.NAMED), ("qwen3", "--dtype", "float16")], ids=" ".join
-)
-def test_only_integer_arithmetic_is_left_on_the_cpu(export, over_stubs, bundle_of):
-    ran = over_stubs(HERE / "placement.py", bundle_of(*export))
+def probe(over_stubs, *args, **variables):
+    ran = over_stubs(HERE / "placement.py", *args, **variables)
     assert ran.returncode == 0, ran.stderr
     found = json.loads(ran.stdout)
-    assert found["provider"] == "CUDAExecutionProvider"
     for name, graph in found["graphs"].items():
         assert graph["on_cuda"] > 0, name
         assert not [node for node in graph["on_cpu"] + graph["copies"] if node["floats"]], name
-    assert found["prompt"] == {"devices": ["cuda"], "top": [2 * tiny.DEPTH * 9, 8]}
-    assert found["step"] == {"devices": ["cuda"], "top": [2 * tiny.DEPTH, 8]}
-    assert 0 < found["calls"]["cudaStreamSynchronize"] <= 4
+    assert not found["seen"].get("empty_launches")
+    return found
 
 
-def test_serve_refuses_a_provider_whose_arithmetic_is_garbage(over_stubs, bundle):
+def assert_captured(found):
+    assert found["captured"]["__cudaLaunchKernel"] > 0
+    assert not [name for name in found["captured"] if re.search(ILLEGAL_IN_CAPTURE, name)]
+    assert not found["seen"].get("host_copies_in_capture")
+    for name in ("greedy", "sampled", "everything", "batch"):
+        calls = found["steps"][name]["calls"]
+        assert set(calls) == {"cudaGraphLaunch", "cudaMemcpyAsync", "cudaSetDevice", "cudaStreamSynchronize"}, name
+        assert calls["cudaGraphLaunch"] <= 4 and calls["cudaStreamSynchronize"] == 1 and calls["cudaMemcpyAsync"] <= 3
+
+
+@pytest.mark.parametrize("family", tiny.NAMED)
+def test_a_bfloat16_step_is_four_graph_launches_and_nothing_else(family, over_stubs, bundle_of):
+    assert_captured(probe(over_stubs, bundle_of(family, "--dtype", "bfloat16")))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_nothing_the_size_of_the_vocabulary_comes_to_the_host(dtype, over_stubs, bundle_of):
+    bundle = bundle_of("qwen3", "--dtype", dtype)
+    found = probe(over_stubs, bundle)
+    assert_captured(found)
+    for name in ("greedy", "sampled", "everything", "edited"):
+        assert 0 < found["steps"][name]["bytes_to_host"] < manifest_of(bundle)["tokenizer"]["vocabulary_size"]
+
+
+def test_a_deep_model_with_wide_heads_is_captured_on_the_device_that_was_named(over_stubs, tmp_path):
+    """Past 32 sites, and with the head width that takes CUDA's own attention kernels."""
+    model = tiny.save_model(tmp_path / "model", "qwen3", num_hidden_layers=35, head_dim=128)
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        for block in range(35):
+            tiny.scale_weight(model, f"model.layers.{block}.{name}.weight", 0.01)
+    lensport("export", model, "--out", tmp_path / "out", "--dtype", "bfloat16", *QUICK_FIT)
+    found = probe(over_stubs, tmp_path / "out", "1")
+    assert_captured(found)
+    assert not found["seen"].get("allocations_on_device_0")
+    assert "2 cache slots" in probe(over_stubs, tmp_path / "out", STUB_FREE_BYTES="250000000")["path"]
+
+
+def test_float32_takes_the_portable_path_on_the_device(over_stubs, bundle):
+    found = probe(over_stubs, bundle)
+    assert found["path"] == "portable decoder" and not found["captured"]
+
+
+def test_a_device_that_is_not_there_is_named(over_stubs, bundle):
+    assert "no device 2; CUDA finds 2" in over_stubs("-m", "lensport", "verify", bundle, "--device-id", "2").stderr
+
+
+def test_serve_refuses_a_provider_whose_arithmetic_is_garbage(over_stubs, bundle_of):
+    bundle = bundle_of("qwen3", "--dtype", "bfloat16")
     ran = over_stubs("-m", "lensport", "serve", bundle, "--port", "0", "--provider", "cuda")
     assert ran.returncode == 1
     assert "golden values failed on CUDAExecutionProvider" in ran.stderr.splitlines()[-1]

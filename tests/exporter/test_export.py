@@ -13,7 +13,7 @@ import yaml
 import lensport as api
 from lensport_exporter import pipeline
 from lensport_exporter.fit.checkpoint import Checkpoint
-from lensport_exporter.graphs import decoder
+from lensport_exporter.graphs import lowering
 from lensport_exporter.recipes import read_recipe
 from tests.support import tiny
 from tests.support.bundles import manifest_of
@@ -67,8 +67,8 @@ def test_a_hub_model_is_pinned_and_an_affine_lens_is_served(model, tmp_path):
 
 
 def test_a_graph_that_disagrees_is_not_kept(model, bundle, scratch_bundle, monkeypatch):
-    norm_node = decoder.norm_node
-    monkeypatch.setattr(decoder, "norm_node", lambda graph, x, norm: graph.Mul(norm_node(graph, x, norm), 1.01))
+    norm_node = lowering.norm_node
+    monkeypatch.setattr(lowering, "norm_node", lambda graph, x, norm: graph.Mul(norm_node(graph, x, norm), 1.01))
     assert "disagrees with PyTorch" in refusal("export", model, "--out", scratch_bundle, *QUICK_FIT)
     assert contents(scratch_bundle) == contents(bundle)
     assert [path.name for path in scratch_bundle.parent.iterdir()] == ["bundle"]

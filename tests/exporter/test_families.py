@@ -1,14 +1,14 @@
 """Each family is right against plain PyTorch, or refused before any fit."""
 
-import json
-
 import pytest
 
 import lensport
 from tests.support import tiny
 from tests.support.bundles import manifest_of
 from tests.support.commands import QUICK_FIT, messages_of, refusal
+from tests.support.commands import lensport as command
 from tests.support.oracle import Oracle, assert_matches, tokens_of
+from tests.support.paths import open_on, tolerance_of
 
 PROMPT = "A prompt that runs well past the window, é 日."
 SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4", "gptj", "gemma4_text"}
@@ -52,17 +52,25 @@ def test_other_models_are_refused_before_the_fit(family, settings, reason, tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
-def test_float16_agrees_within_its_recorded_tolerance(model, bundle, bundle_of):
-    half = bundle_of("qwen3", "--dtype", "float16")
-    tolerance = json.loads((half / "fixtures/golden.json").read_text())["tolerance"]
-    assert 2e-3 < tolerance < 0.2
-    with lensport.open(half) as lens:
-        assert_matches(Oracle(model, half), messages_of(lens, PROMPT, max_new_tokens=4), tolerance)
+@pytest.mark.parametrize(("dtype", "loosest"), [("float16", 0.1), ("bfloat16", 0.5)])
+def test_16_bits_agree_within_the_recorded_tolerance(dtype, loosest, model, bundle, bundle_of):
+    half = bundle_of("qwen3", "--dtype", dtype)
+    assert 2e-3 < tolerance_of(half) < loosest
+    for path in ("fused", "portable", "gpu"):
+        with open_on(path, half) as lens:
+            assert_matches(Oracle(model, half), messages_of(lens, PROMPT, max_new_tokens=4), tolerance_of(half))
     for name in ("decoder.safetensors", "embeddings.safetensors"):
         assert (half / name).stat().st_size < 0.52 * (bundle / name).stat().st_size
 
 
-def test_float16_overflow_is_refused(tmp_path):
+def test_a_bfloat16_checkpoint_loses_nothing_on_a_cpu(model_of, bundle_of):
+    half = bundle_of("gemma2", "--dtype", "bfloat16")
+    with lensport.open(half) as lens:
+        assert_matches(Oracle(model_of("gemma2"), half), messages_of(lens, PROMPT, max_new_tokens=4), 1e-4)
+
+
+def test_float16_overflow_is_refused_and_bfloat16_holds_it(tmp_path):
     model = tiny.save_model(tmp_path / "model", "gemma3_text")
     tiny.scale_weight(model, "model.layers.1.mlp.up_proj.weight", 5e4)
     assert "overflow float16" in refusal("export", model, "--out", tmp_path / "out", "--dtype", "float16", *QUICK_FIT)
+    command("export", model, "--out", tmp_path / "out", "--dtype", "bfloat16", *QUICK_FIT)

@@ -1,9 +1,13 @@
 """A full server, and clients that wait, leave or stall. The gate, not a clock, decides what happens when."""
 
+import json
 import socket
+import time
 
+import numpy as np
 import pytest
 
+from tests.support.bundles import jobs_of
 from tests.support.commands import wait_until
 from tests.support.hosting import FLOOD, hosting, open_stream
 from tests.support.protocol import valid_messages
@@ -52,7 +56,7 @@ def test_a_disconnect_frees_the_slot_by_the_next_step(bundle):
     with hosting(bundle, max_running=1) as (server, app, gate):
         with open_stream(server, prompt="a", max_new_tokens=200):
             wait_until(lambda: gate.batches)
-            job = app.service.engine._running[0].job
+            job = jobs_of(app)[0]
         wait_until(lambda: job.reader_left)
         gate.open()
         wait_until(lambda: app.admission.taken == app.service.engine.running == 0)
@@ -63,10 +67,35 @@ def test_a_disconnect_frees_the_slot_by_the_next_step(bundle):
 def test_a_stalled_reader_pauses_only_its_own_job(bundle):
     with hosting(bundle) as (server, app, gate), open_stream(server, **FLOOD) as stalled:
         gate.open()
-        job = wait_until(lambda: [run.job for run in app.service.engine._running if run.job.full])[0]
+        job = wait_until(lambda: [job for job in jobs_of(app) if job.full])[0]
         assert server.analyze(**SHORT)[-1]["kind"] == "done"
         assert job.positions < 250
         assert stalled.read().splitlines()[-1].startswith(b'{"kind":"done","sequence_length":250')
+
+
+def test_a_stalled_reader_gives_its_slot_to_another_and_still_gets_every_line(bundle):
+    with hosting(bundle, max_running=1) as (server, app, gate), open_stream(server, **FLOOD) as stalled:
+        gate.open()
+        job = wait_until(lambda: [job for job in jobs_of(app) if job.full])[0]
+        assert server.analyze(input_token_ids=[9] * 200, max_new_tokens=0, sites=[])[-1]["kind"] == "done"
+        assert job.positions < 250
+        ours, theirs = (
+            [json.loads(line) for line in body.splitlines()[2:-1]]
+            for body in (stalled.read(), server.post(json.dumps(FLOOD)).content)
+        )
+    assert [line["position"] for line in ours] == list(range(250))
+    last_logits = ([line["results"][-1]["pinned"][0]["logit"] for line in lines] for lines in (ours, theirs))
+    np.testing.assert_allclose(*last_logits, atol=1e-4)
+
+
+def test_a_slow_reader_of_long_lines_is_not_dropped(bundle):
+    with hosting(bundle, stall_timeout=1) as (server, app, gate), open_stream(server, **FLOOD) as slow:
+        gate.open()
+        job = wait_until(lambda: [job for job in jobs_of(app) if job.full])[0]
+        for _ in range(40):
+            assert slow.read(2**16)
+            time.sleep(0.04)
+        assert not job.ended
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can free the blocked thread")
@@ -80,7 +109,7 @@ def test_a_stalled_reader_is_dropped(bundle, caplog):
 
 def test_health_fails_and_streams_end_when_the_engine_dies(bundle):
     with hosting(bundle) as (server, app, _):
-        app.service.engine._turns.chunk_length = None
+        app.service.engine.scheduler.schedule = None
         assert "engine died" in server.analyze(**SHORT)[-1]["message"]
         assert server.get("/healthz").status_code == 503
         assert server.post('{"prompt": "a"}').status_code == 503

@@ -10,3 +10,11 @@ def manifest_of(bundle):
 
 def engine_of(lens):
     return lens._backend.service.engine
+
+
+def backend_of(lens):
+    return engine_of(lens).runner.backend
+
+
+def jobs_of(app):
+    return list(app.service.engine._jobs.values())

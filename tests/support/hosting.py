@@ -16,19 +16,18 @@ FLOOD = {"input_token_ids": [70] * 250, "max_new_tokens": 0, "top_k": 256, "pinn
 
 
 class Gate:
-    """Holds the decoder until it is opened, and records each run's batch size."""
+    """Holds the model until it is opened, and records each step's batch size."""
 
     def __init__(self, engine):
         self.batches, self._permits, self._open = [], threading.Semaphore(0), False
-        decoder = engine.graphs.decoder
-        run = decoder.run
+        step = engine.runner.step
 
-        def gated(cache, *args, **options):
-            self.batches.append(cache.rows)
+        def gated(chunks):
+            self.batches.append(sum(len(chunk.sequence.slots) for chunk in chunks))
             assert self._open or self._permits.acquire(timeout=60)
-            return run(cache, *args, **options)
+            return step(chunks)
 
-        decoder.run = gated
+        engine.runner.step = gated
 
     def allow_one(self):
         self._permits.release()

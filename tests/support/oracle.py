@@ -104,3 +104,29 @@ def assert_matches(oracle, messages, tolerance=2e-3, *, edit=lambda block, h: h,
                 assert abs(entry["logprob"] - (row[entry["id"]] - np.logaddexp.reduce(row))) <= 2 * slack
             worst = max(worst, error / row.std())
     return worst
+
+
+def hook_for(oracle, interventions, ids):
+    """The interventions as the protocol defines them, for `Oracle.residuals`."""
+    head, clean = oracle.model.get_output_embeddings().weight[: oracle.real], oracle.residuals(ids)
+
+    def direction(block, token_id):
+        v = oracle.lens[f"transport.{block:04d}"].T @ (head[token_id] - head.mean(0))
+        return v / v.norm()
+
+    def edit(block, h):
+        for each in (each for each in interventions if f"block.{block:03d}.post" in each["sites"]):
+            v = direction(block, each["token_id"])
+            if each["kind"] == "steer":
+                edited = h + each["strength"] * h.norm(dim=1, keepdim=True) * v
+            elif each["kind"] == "ablate":
+                edited = h - torch.outer(h @ v, v)
+            else:
+                pair = torch.stack([v, direction(block, each["with_token_id"])], 1)
+                read = torch.linalg.pinv(pair).T
+                edited = h + ((clean[block] @ read).flip(1) - h @ read) @ pair.T
+            where = torch.tensor([p in each.get("positions", range(1, len(h))) for p in range(len(h))])
+            h = torch.where(where[:, None], edited, h)
+        return h
+
+    return edit

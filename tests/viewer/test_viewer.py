@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import lensport
 from tests.support import commands
+from tests.support.bundles import jobs_of
 from tests.support.hosting import hosting, hosting_wsgi
 
 CHROMIUM = os.environ.get("CHROMIUM") or next(
@@ -86,7 +87,7 @@ def test_the_grid_fills_as_lines_arrive_and_stop_ends_it(page, bundle):
             expect(page.locator("#base [role=rowheader] .token")).to_have_count(rows)
         page.click("#stop")
         expect(page.locator("#status")).to_have_text("2 positions, stopped")
-        commands.wait_until(lambda: app.service.engine._running[0].job.reader_left)
+        commands.wait_until(lambda: jobs_of(app)[0].reader_left)
 
 
 def test_cells_details_and_both_lenses_show_the_streams_values(page, server, lens):

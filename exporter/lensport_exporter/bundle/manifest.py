@@ -7,6 +7,7 @@ import msgspec
 from lensport.bundle import fingerprints, layout
 from lensport.errors import InvalidRequest
 from lensport_exporter import atomic, versions
+from lensport_exporter.graphs.decoder import Decoders
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.model.tokenizer import Text
@@ -29,7 +30,7 @@ def describe(
     loaded: LoadedModel,
     recipe: Recipe,
     lens: JacobianLens,
-    states: list[types.State],
+    decoders: Decoders,
     unembedding_key: str,
 ) -> types.Manifest:
     """The files now in `folder` are listed, but not yet hashed."""
@@ -67,7 +68,9 @@ def describe(
             libraries=versions.versions(versions.EXPORT),
             dtype=recipe.dtype,
             context_length=loaded.structure.context,
-            states=states,
+            states=decoders.states,
+            fused=decoders.fused,
+            unfused_reason=decoders.unfused_reason,
             text=rules,
             unembedding_key=unembedding_key,
             lens_origin=lens.origin,

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from lensport.bundle import layout
-from lensport_exporter.builder import FLOAT, INT64, GraphBuilder
+from lensport_exporter.builder import FLOAT, INT64, GraphBuilder, Value
 from lensport_exporter.layers.norm import norm_node
 from lensport_exporter.model.head import Head
 from lensport_exporter.model.loaded import LoadedModel
-from lensport_exporter.tensorfile import Deferred, write_tensors
+from lensport_exporter.tensorfile import Deferred, deferred, write_tensors
 from lensport_schemas.recipe import Precision
 
 _BIAS_KEY = "unembedding.bias"
@@ -21,7 +21,10 @@ _BIAS_KEY = "unembedding.bias"
 
 @dataclass(frozen=True, slots=True)
 class StoredHead:
-    """`key` names the unembedding in the embedding file. It is the embedding's own if the two are equal."""
+    """`key` names the unembedding in the embedding file. It is the embedding's own if the two are equal.
+
+    A token's score is its logit before the model's final scale and soft cap.
+    """
 
     head: Head
     key: str
@@ -29,25 +32,61 @@ class StoredHead:
     real: NDArray[np.bool_]
     words: NDArray[np.bool_]
 
-    def normed_rows(self, graph: GraphBuilder) -> str:
-        """Declare the inputs `states` and `rows`, and give the chosen rows after the final norm."""
-        states = graph.input("states", FLOAT, ["states", self.head.weight.shape[1]])
-        return norm_node(graph, graph.Gather(states, graph.input("rows", INT64, ["rows"])), self.head.norm)
+    def row_inputs(self, graph: GraphBuilder) -> tuple[Value, Value]:
+        return graph.input("states", FLOAT, ["states", self.head.weight.shape[1]]), graph.input("rows", INT64, ["rows"])
 
-    def weight(self, graph: GraphBuilder, ids: str | None = None) -> str:
-        """In float32: the whole matrix, or its rows at `ids`."""
-        weight = graph.external(layout.EMBEDDINGS, self.key)
-        weight = weight if ids is None else graph.Gather(weight, ids)
-        return weight if self.dtype == "float32" else graph.Cast(weight, to=FLOAT)
+    def normed(self, graph: GraphBuilder, states: Value, rows: Value) -> Value:
+        return norm_node(graph, graph.Gather(states, rows), self.head.norm)
 
-    def bias(self, graph: GraphBuilder) -> str | None:
-        return None if self.head.bias is None else graph.external(layout.EMBEDDINGS, _BIAS_KEY)
+    def stored(self, graph: GraphBuilder) -> Value:
+        return graph.external(self.key, self.dtype)
 
-    def finish(self, graph: GraphBuilder, logits: str) -> str:
+    def weight(self, graph: GraphBuilder) -> Value:
+        return graph.converted(self.stored(graph), "float32")
+
+    def bias(self, graph: GraphBuilder) -> Value | None:
+        return None if self.head.bias is None else graph.external(_BIAS_KEY)
+
+    def token_ids(self, graph: GraphBuilder) -> Value:
+        """`[vocabulary]`, in float32."""
+        return graph.Range(0.0, float(len(self.real)), 1.0)
+
+    def rescored(self, graph: GraphBuilder, normed: Value, ids: Value) -> Value:
+        """The scores of the tokens `ids` `[rows, count]`, in float32."""
+        weights = graph.converted(graph.Gather(self.stored(graph), ids), "float32")
+        exact, bias = graph.Squeeze(graph.MatMul(weights, graph.Unsqueeze(normed, [2])), [2]), self.bias(graph)
+        return graph.Add(exact, graph.Gather(bias, ids)) if bias else exact
+
+    def masked(self, graph: GraphBuilder, scores: Value) -> Value:
+        """Rows that no token owns get minus infinity."""
+        return scores if self.real.all() else graph.Where(self.real, scores, -np.inf)
+
+    def filtered(self, graph: GraphBuilder, scores: Value, words_only: Value) -> Value:
+        return graph.Where(graph.And(graph.Unsqueeze(words_only, [1]), ~self.words), -np.inf, scores)
+
+    def ranks(self, graph: GraphBuilder, scores: Value, own: Value, ids: Value) -> Value:
+        """Of the tokens `ids` `[..., 1]`, whose scores are `own`. Ties go to the lower id."""
+        lower_id = graph.Less(self.token_ids(graph), graph.Cast(ids, to=FLOAT))
+        ahead = graph.Or(graph.Greater(scores, own), graph.And(graph.Equal(scores, own), lower_id))
+        # Counted in float32, which is exact below 2**24, and by a product, which needs no cuDNN. It is of two plain
+        # matrices, since a broadcast one uploads a table of addresses on every run, which a CUDA graph can't hold.
+        flags = graph.Flatten(graph.Cast(ahead, to=FLOAT), axis=-1)
+        count = graph.Reshape(graph.MatMul(flags, graph.Expand(1.0, [len(self.real), 1])), graph.Shape(own, end=-1))
+        return graph.Add(graph.Cast(count, to=INT64), 1)
+
+    def log_normalizers(self, graph: GraphBuilder, scores: Value) -> Value:
+        """`logsumexp` of each row's logits, by way of LogSoftmax, which needs no cuDNN either."""
+        logits, real_id = self.finish(graph, scores), int(self.real.argmax())
+        return graph.Sub(*(graph.Gather(source, real_id, axis=1) for source in (logits, graph.LogSoftmax(logits))))
+
+    def finish(self, graph: GraphBuilder, scores: Value) -> Value:
+        """Scores as logits. Tokens are ranked by score, since a soft cap makes large ones equal."""
         scale, softcap = self.head.scale, self.head.softcap
-        if softcap is not None:
-            return graph.Mul(graph.Tanh(graph.Mul(logits, scale / softcap)), softcap)
-        return logits if scale == 1 else graph.Mul(logits, scale)
+        if softcap is None:
+            return scores if scale == 1 else graph.Mul(scores, scale)
+        # The CPU's Tanh can pass 1 by a rounding.
+        capped = graph.Mul(graph.Clip(graph.Tanh(graph.Mul(scores, scale / softcap)), -1.0, 1.0), softcap)
+        return graph.Where(graph.Less(graph.Abs(scores), np.inf), capped, scores)
 
 
 def write_embeddings(folder: Path, loaded: LoadedModel, dtype: Precision) -> StoredHead:
@@ -56,7 +95,7 @@ def write_embeddings(folder: Path, loaded: LoadedModel, dtype: Precision) -> Sto
     embedding = loaded.structure.model.get_input_embeddings().weight[: vocabulary.rows]
     key = layout.EMBEDDING_KEY if torch.equal(embedding, head.weight) else "unembedding"
     tensors: dict[str, NDArray[Any] | Deferred] = {
-        name: Deferred(np.dtype(dtype), tuple(matrix.shape), matrix.numpy)
+        name: deferred(dtype, tuple(matrix.shape), matrix.detach)
         for name, matrix in {layout.EMBEDDING_KEY: embedding, key: head.weight}.items()
     }
     mean = head.weight.numpy().mean(0, np.float64, where=vocabulary.real[:, None])

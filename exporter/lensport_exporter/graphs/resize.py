@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from lensport.bundle import layout
-from lensport_exporter.builder import FLOAT, HALF, INT64, GraphBuilder
+from lensport_exporter.builder import INT64, KINDS, GraphBuilder
 from lensport_schemas.recipe import Precision
 
 
 def write_resize(folder: Path, dtype: Precision) -> None:
-    graph, kind = GraphBuilder("resize"), FLOAT if dtype == "float32" else HALF
+    graph, kind = GraphBuilder("resize"), KINDS[dtype]
     state = graph.input("state", kind, ["outer", "length", "inner"])
     resized = graph.Pad(state, graph.input("pads", INT64, [6]))
     graph.output("resized", resized, kind, ["new_outer", "new_length", "new_inner"])

@@ -9,11 +9,10 @@ bound of every token that was left out. Sample rows only tune the rescaling: unl
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto
 from torch import Tensor
 
 from lensport.bundle import layout
-from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder
+from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Value
 from lensport_exporter.graphs.head import StoredHead
 from lensport_exporter.graphs.quantize import quantize
 from lensport_exporter.tensorfile import write_tensors
@@ -28,25 +27,22 @@ def write_screen(folder: Path, head: StoredHead, residuals: Tensor) -> None:
     with (folder / layout.SCREEN_WEIGHTS).open("wb") as file:
         write_tensors(file, quantize(head, residuals))
     graph = GraphBuilder("screen")
-    normed = head.normed_rows(graph)
+    normed = head.normed(graph, *head.row_inputs(graph))
     k, count = graph.input("top_k", INT64, [1]), graph.input("candidates", INT64, [1])
     ids, cutoff = _candidates(graph, normed, count, graph.input("words_only", BOOL, ["rows"]))
     # In order of id, so that ties go to the lower one as they do in the dense readout.
     ids, _ = graph.node("TopK", ids, count, outputs=2, largest=0)
-    exact = graph.Squeeze(graph.MatMul(head.weight(graph, ids), graph.Unsqueeze(normed, [2])), [2])
-    if bias := head.bias(graph):
-        exact = graph.Add(exact, graph.Gather(bias, ids))
-    values, places = graph.node("TopK", head.finish(graph, exact), k, outputs=2)
+    values, places = graph.node("TopK", head.rescored(graph, normed, ids), k, outputs=2)
     mean_logit = graph.Gemm(normed, _stored(graph, "mean"), _stored(graph, "mean.offset"))
-    clear = graph.Greater(_last(graph, values), head.finish(graph, graph.Add(cutoff, mean_logit)))
+    clear = graph.Greater(_last(graph, values), graph.Add(cutoff, mean_logit))
     trusted = graph.Squeeze(graph.And(clear, graph.Greater(cutoff, -np.inf)), [1])
     graph.output("top_ids", graph.GatherElements(ids, places, axis=1), INT64, ["rows", "k"])
-    graph.output("top_logits", values, FLOAT, ["rows", "k"])
+    graph.output("top_logits", head.finish(graph, values), FLOAT, ["rows", "k"])
     graph.output("trusted", trusted, BOOL, ["rows"])
     graph.save(folder / layout.SCREEN)
 
 
-def _candidates(graph: GraphBuilder, normed: str, count: str, words_only: str) -> tuple[str, str]:
+def _candidates(graph: GraphBuilder, normed: Value, count: Value, words_only: Value) -> tuple[Value, Value]:
     """Ids `[rows, count]`, and `[rows, 1]` a bound on how far any other token's logit is above the mean.
 
     A group of tokens shares one scale, so the best groups can be found before anything leaves int32.
@@ -61,7 +57,7 @@ def _candidates(graph: GraphBuilder, normed: str, count: str, words_only: str) -
     slack = graph.Where(graph.And(graph.Unsqueeze(words_only, [1]), _stored(graph, "non_words")), -np.inf, slack)
     unit = graph.Mul(step, _stored(graph, "scales"))
 
-    def bound(integers: str, unit: str, slack: str) -> str:
+    def bound(integers: Value, unit: Value, slack: Value) -> Value:
         return graph.Add(graph.Mul(graph.Cast(integers, to=FLOAT), unit), slack)
 
     group_bounds, groups = graph.node(
@@ -74,12 +70,12 @@ def _candidates(graph: GraphBuilder, normed: str, count: str, words_only: str) -
     token_bounds, places = graph.node("TopK", bounds, count, outputs=2)
     weakest = _last(graph, token_bounds)
     cutoff = graph.Where(graph.Greater(weakest, -np.inf), graph.Max(weakest, _last(graph, group_bounds)), weakest)
-    return graph.Cast(graph.GatherElements(ids, places, axis=1), to=TensorProto.INT64), cutoff
+    return graph.Cast(graph.GatherElements(ids, places, axis=1), to=INT64), cutoff
 
 
-def _stored(graph: GraphBuilder, name: str) -> str:
-    return graph.external(layout.SCREEN_WEIGHTS, f"screen.{name}")
+def _stored(graph: GraphBuilder, name: str) -> Value:
+    return graph.external(f"screen.{name}")
 
 
-def _last(graph: GraphBuilder, values: str) -> str:
+def _last(graph: GraphBuilder, values: Value) -> Value:
     return graph.Gather(values, [-1], axis=1)

@@ -1,63 +1,72 @@
-"""What the decoder does at its sites: apply edits, and give out residuals and their projections."""
+"""What a decoder does at its sites: apply edits, and give out residuals and, if it is the portable one, projections."""
 
 import numpy as np
 
+from lensport.backend.decoder import EDIT_ROWS
 from lensport.bundle import layout
-from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Shape
+from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Shape, Value
+from lensport_exporter.layers.state import Stream
 from lensport_exporter.lenses.transports import JacobianLens
+
+# With more inputs, CUDA's Concat uploads a table of their addresses on every run, which a CUDA graph can't hold.
+_MOST_CONCATENATED = 32
 
 
 class Sites:
-    def __init__(self, graph: GraphBuilder, lens: JacobianLens, width: int) -> None:
-        self._graph, self._lens = graph, lens
-        self._shape: Shape = ["batch", "tokens", width]
-        self._residuals: list[str] = []
-        graph.input("project", BOOL, [])
-        graph.input("edit_vectors", FLOAT, ["edits", 7, width])
-        graph.input("edit_index", INT64, ["rounds", len(lens.blocks), "batch", "tokens"])
-        graph.input("edit_twins", INT64, ["batch"])
-        self._rounds = graph.Squeeze(graph.Shape("edit_index", end=1))
+    def __init__(self, stream: Stream, lens: JacobianLens, width: int) -> None:
+        self._graph = graph = stream.graph
+        self._lens = lens
+        self._shape: Shape = [*stream.axes, width]
+        self._residuals: list[Value] = []
+        self._project = graph.input("project", BOOL, []) if stream.variant is None else None
+        self._editing = stream.variant in (None, "editing")
+        if self._editing:
+            self._vectors = graph.input("edit_vectors", FLOAT, ["edits", EDIT_ROWS, width])
+            self._index = graph.input("edit_index", INT64, ["rounds", len(lens.blocks), *stream.axes])
+            self._twins = graph.input("edit_twins", INT64, stream.axes[:1])
+            self._rounds = graph.Squeeze(graph.Shape(self._index, end=1))
 
-    def visit(self, block: int, residual: str) -> str:
+    def visit(self, block: int, residual: Value) -> Value:
         """The block's output as the next block reads it."""
         if block not in self._lens.transports:
             return residual
-        # A loop of no rounds never enters its body, so a request with no edits pays next to nothing.
-        edited = self._graph.Loop(self._rounds, "", residual, body=self._edit_round(len(self._residuals)).proto)
-        self._residuals.append(edited)
-        return edited
+        if self._editing:
+            # A loop of no rounds never enters its body, so a request with no edits pays next to nothing.
+            residual = self._graph.Loop(self._rounds, None, residual, body=self._edit_round(len(self._residuals)).body)
+        self._residuals.append(residual)
+        return residual
 
     def finish(self) -> None:
         graph, shape = self._graph, self._shape
+        graph.output("residuals", _stack(graph, self._residuals), FLOAT, [len(self._residuals), *shape])
+        if self._project is None:
+            return
         projecting, skipping = graph.subgraph("project"), graph.subgraph("skip")
-        projected = [self._project(projecting, site) for site in range(len(self._residuals) - 1)]
+        projected = [self._projection(projecting, site) for site in range(len(self._residuals) - 1)]
         projecting.output(None, _stack(projecting, [*projected, self._residuals[-1]]), FLOAT, [None, *shape])
         nothing = skipping.Slice(skipping.Unsqueeze(self._residuals[-1], [0]), [0], [0], [0])
         skipping.output(None, nothing, FLOAT, [None, *shape])
-        projections = graph.If("project", then_branch=projecting.proto, else_branch=skipping.proto)
-        graph.output("residuals", _stack(graph, self._residuals), FLOAT, [len(self._residuals), *shape])
+        projections = graph.If(self._project, then_branch=projecting.body, else_branch=skipping.body)
         graph.output("projections", projections, FLOAT, ["projected_sites", *shape])
 
-    def _project(self, graph: GraphBuilder, site: int) -> str:
+    def _projection(self, graph: GraphBuilder, site: int) -> Value:
         residual, centered = self._residuals[site], self._lens.centering is not None
         rows = graph.Flatten(residual, axis=2)
         if centered:
-            rows = graph.Sub(rows, graph.external(layout.TRANSPORTS, layout.source_mean_key(site)))
-        mean = [graph.external(layout.TRANSPORTS, layout.TARGET_MEAN_KEY)] if centered else []
-        product = graph.Gemm(rows, graph.external(layout.TRANSPORTS, layout.transport_key(site)), *mean, transB=1)
+            rows = graph.Sub(rows, graph.external(layout.source_mean_key(site)))
+        mean = [graph.external(layout.TARGET_MEAN_KEY)] if centered else []
+        product = graph.Gemm(rows, graph.external(layout.transport_key(site)), *mean, transB=1)
         return graph.Reshape(product, graph.Shape(residual))
 
     def _edit_round(self, site: int) -> GraphBuilder:
         """`h + (A h + B twin)^T W + norm(h) u`, with `[A; B; W; u]` the edit chosen for each token."""
         body, shape = self._graph.subgraph("edit"), self._shape
-        number, going, h = (
-            body.input(None, INT64, []),
-            body.input(None, BOOL, []),
-            body.input(None, FLOAT, shape),
-        )
-        chosen = body.Gather("edit_vectors", body.Gather(body.Gather("edit_index", number), site))
+        number = body.input(None, INT64, [])
+        going = body.input(None, BOOL, [])
+        h = body.input(None, FLOAT, shape)
+        chosen = body.Gather(self._vectors, body.Gather(body.Gather(self._index, number), site))
         own, twin, write, push = body.node("Split", chosen, np.array([2, 2, 2, 1]), outputs=4, axis=2)
-        column, twin_column = body.Unsqueeze(h, [3]), body.Unsqueeze(body.Gather(h, "edit_twins"), [3])
+        column, twin_column = body.Unsqueeze(h, [3]), body.Unsqueeze(body.Gather(h, self._twins), [3])
         amounts = body.Add(body.MatMul(own, column), body.MatMul(twin, twin_column))
         size = body.Sqrt(body.MatMul(body.Unsqueeze(h, [2]), column))
         change = body.Add(body.MatMul(body.Reshape(amounts, [0, 0, 1, 2]), write), body.Mul(size, push))
@@ -66,7 +75,14 @@ class Sites:
         return body
 
 
-def _stack(graph: GraphBuilder, values: list[str]) -> str:
+def _stack(graph: GraphBuilder, values: list[Value]) -> Value:
     """`[len(values), batch, tokens, width]`"""
     shape = graph.Concat([len(values)], graph.Shape(values[-1]), axis=0)
-    return graph.Reshape(graph.Concat(*values, axis=0), shape)
+    if len(values) <= _MOST_CONCATENATED:
+        return graph.Reshape(graph.Concat(*values, axis=0), shape)
+    # The groups must be alike in size too, so the last is filled up, and the filling is cut off again.
+    groups = -(-len(values) // _MOST_CONCATENATED)
+    size = -(-len(values) // groups)
+    filled = [graph.Unsqueeze(value, [0]) for value in values + values[: groups * size - len(values)]]
+    joined = graph.Concat(*(graph.Concat(*filled[i * size :][:size], axis=0) for i in range(groups)), axis=0)
+    return graph.Slice(joined, [0], [len(values)], [0])

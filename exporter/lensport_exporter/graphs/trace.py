@@ -1,6 +1,6 @@
 """Trace a model's blocks with `torch.onnx.export`, leaving a placeholder node for each part that we know.
 
-`decoder.py` fills those in. So the trace never sees the cache or the large weights, and stays quick.
+`lowering.py` fills those in. So the trace never sees the cache or the large weights, and stays quick.
 """
 
 import contextlib
@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import onnx
 import onnx_ir
 import torch
 from onnx_ir.passes import common as passes
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 
 from lensport.errors import first_line
 from lensport_exporter import overrides
-from lensport_exporter.builder import OPSET
+from lensport_exporter.builder import OPSET, Value
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.activation import ACTIVATIONS
 from lensport_exporter.layers.rotary import fused_rotary
@@ -36,8 +35,18 @@ class Trace:
     A placeholder's `index` counts within the structure's `linears`, `norms`, `attention` or `blocks`.
     """
 
-    nodes: list[onnx.NodeProto]
-    tensors: dict[str, Tensor]
+    inputs: list[Value]
+    nodes: list[onnx_ir.Node]
+    tensors: dict[Value | None, Tensor]
+
+    def swapped_token_axis(self, node: onnx_ir.Node) -> int | None:
+        """For a node that exchanges the heads and the tokens of a 4-axis tensor: its input's axis of tokens."""
+        source, ids = node.inputs[0] if node.op_type == "Transpose" else None, self.inputs[0]
+        if source is None or source.shape is None or ids.shape is None:
+            return None
+        if list(node.attributes.get_ints("perm", [])) != [0, 2, 1, 3]:
+            return None
+        return next((axis for axis in (1, 2) if source.shape[axis] == ids.shape[1]), None)
 
 
 def trace(structure: ModelStructure) -> Trace:
@@ -54,14 +63,13 @@ def trace(structure: ModelStructure) -> Trace:
         passes.CommonSubexpressionEliminationPass(),
         passes.RemoveUnusedNodesPass(),
     )(model).model
-    nodes = [onnx_ir.serde.serialize_node(node) for node in model.graph]
-    for node in nodes:
-        # These hold stack traces, and with them paths of the machine that exported.
-        node.ClearField("metadata_props")
-        node.ClearField("doc_string")
-        if node.domain not in ("", DOMAIN) or any(a.type == onnx.AttributeProto.GRAPH for a in node.attribute):
+    for node in model.graph:
+        if node.domain not in ("", DOMAIN) or any(
+            a.type == onnx_ir.AttributeType.GRAPH for a in node.attributes.values()
+        ):
             raise UnsupportedModel(f"its trace has a {node.op_type} node, which lensport does not carry over")
-    return Trace(nodes, {name: _tensor_of(value) for name, value in model.graph.initializers.items()})
+    tensors: dict[Value | None, Tensor] = {value: _tensor_of(value) for value in model.graph.initializers.values()}
+    return Trace(list(model.graph.inputs), list(model.graph), tensors)
 
 
 class _Blocks(nn.Module):

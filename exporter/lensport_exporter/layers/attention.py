@@ -1,4 +1,4 @@
-"""What each attention layer of a model does, read from its calls to transformers' attention interface."""
+"""Attention: what each layer does, read from its calls to transformers' attention interface, and its nodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lensport_exporter import overrides
+from lensport_exporter.builder import CONTRIB, Value
 from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.state import Stream
 
 # Passed along to every attention function, and of no effect on what it computes.
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "dropout", "logits_to_keep", "return_dict"}
@@ -18,6 +20,7 @@ _HARMLESS = {"position_ids", "use_cache", "cache_position", "dropout", "logits_t
 class Attention:
     """Causal attention. With a `window`, a query sees that many keys, its own included."""
 
+    heads: int
     key_heads: int
     key_width: int
     value_width: int
@@ -29,6 +32,12 @@ class Attention:
         """From `[batch, heads, length, width]` to `[batch, length, heads, width]`; queries are the last keys."""
         weights, _ = self.weigh(query, key)
         return (weights @ value).reshape(*query.shape[:3], -1).transpose(1, 2)
+
+    def why_not_fused(self) -> str | None:
+        if self.key_width != self.value_width or self.key_width % 8:
+            widths = f"{self.key_width} and {self.value_width}"
+            return f"fused attention needs keys and values of one width, a multiple of 8, and this model has {widths}"
+        return None
 
     def weigh(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and the capped scores, both `[batch, key heads, heads in a group * length, keys]`."""
@@ -78,7 +87,7 @@ def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> li
             raise UnsupportedModel("its attention is not causal, or builds a mask of its own")
         scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
         window = _window_of(attention_mask, context)
-        layers.append(Attention(key.shape[1], key.shape[3], value.shape[3], scale, window, softcap))
+        layers.append(Attention(query.shape[1], key.shape[1], key.shape[3], value.shape[3], scale, window, softcap))
         return layers[-1](query, key, value).contiguous(), None
 
     with overrides.attention(model, record, lambda mask_function, **_: _Mask(mask_function)):
@@ -98,3 +107,53 @@ def _window_of(mask: _Mask, context: int) -> int | None:
         if query < context and not mask.allows(zero, zero, torch.tensor(query), keys).eq(expected).all():
             raise UnsupportedModel("its attention mask is neither causal nor a sliding window")
     return window if window < context else None
+
+
+def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Value) -> Value:
+    """The query, key, value and result are `[batch, heads, tokens, width]`. The cache is updated in place."""
+    names, widths = (f"key.{index:03d}", f"value.{index:03d}"), (layer.key_width, layer.value_width)
+    caches = [
+        stream.state(name, ["batch", layer.key_heads, "length", width], stream.dtype)
+        for name, width in zip(names, widths, strict=True)
+    ]
+    build = _portable_nodes if stream.variant is None else _fused_nodes
+    result, *updated = build(stream, layer, [stream.graph.converted(x, stream.dtype) for x in operands], caches)
+    for name, cache in zip(names, updated, strict=True):
+        stream.update(name, cache)
+    return result
+
+
+def _portable_nodes(stream: Stream, layer: Attention, operands: list[Value], caches: list[Value]) -> list[Value]:
+    graph, (query, *new) = stream.graph, operands
+    updated = [graph.TensorScatter(cache, x, stream.starts, axis=2) for cache, x in zip(caches, new, strict=True)]
+    options = {"scale": layer.scale, "softcap": float(layer.softcap or 0)}
+    if layer.window is None:
+        return [graph.Attention(query, *updated, None, None, None, stream.ends, is_causal=1, **options), *updated]
+    if layer.window not in stream.masks:
+        keys = graph.Range(0, graph.Squeeze(graph.Shape(caches[0], start=2, end=3)), 1)
+        distance = graph.Sub(graph.Unsqueeze(stream.positions, [1, 3]), keys)
+        stream.masks[layer.window] = graph.And(graph.Greater(distance, -1), graph.Less(distance, layer.window))
+    return [graph.Attention(query, *updated, stream.masks[layer.window], **options), *updated]
+
+
+def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches: list[Value]) -> list[Value]:
+    heads, width = (layer.heads, layer.key_heads, layer.key_heads), layer.key_width
+    # The rotary tables, position ids, bias, sinks, cache scales and head norms.
+    unused = [None] * 9
+    result, *updated = stream.graph.node(
+        "GroupQueryAttention",
+        *(stream.padded(x, count * width) for x, count in zip(operands, heads, strict=True)),
+        *caches,
+        stream.last_positions,
+        stream.longest,
+        *unused,
+        stream.counts,
+        outputs=3,
+        domain=CONTRIB,
+        num_heads=layer.heads,
+        kv_num_heads=layer.key_heads,
+        scale=layer.scale,
+        softcap=float(layer.softcap or 0),
+        local_window_size=layer.window or -1,
+    )
+    return [stream.graph.Reshape(stream.packed(result, layer.heads * width), [-1, layer.heads, 1, width]), *updated]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lensport_exporter.builder import GraphBuilder
+from lensport_exporter.builder import GraphBuilder, Value
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,7 +52,7 @@ def as_norm(module: nn.Module, example: Tensor) -> Norm | None:
     return None
 
 
-def norm_node(graph: GraphBuilder, x: str, norm: Norm) -> str:
+def norm_node(graph: GraphBuilder, x: Value, norm: Norm) -> Value:
     gain, bias = norm.gain.numpy(), [] if norm.bias is None else [norm.bias.numpy()]
     if norm.centered:
         return graph.LayerNormalization(x, gain, *bias, epsilon=norm.eps)

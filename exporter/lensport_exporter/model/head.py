@@ -25,10 +25,10 @@ class Head:
     scale: float
     softcap: float | None
 
-    def __call__(self, residual: Tensor) -> Tensor:
+    def __call__(self, residual: Tensor, stored_as: torch.dtype = torch.float32) -> Tensor:
         """In the residual's precision, converting a few of the weight's rows at a time."""
         normed = self.norm(residual)
-        logits = torch.cat([normed @ rows.to(normed).T for rows in self.weight.split(_ROWS_AT_ONCE)], -1)
+        logits = torch.cat([normed @ rows.to(stored_as).to(normed).T for rows in self.weight.split(_ROWS_AT_ONCE)], -1)
         return _finish(logits if self.bias is None else logits + self.bias, self.scale, self.softcap)
 
 

@@ -14,21 +14,19 @@ _SHORT_LENGTH, _STEPS, _TOP = 8, 2, 3
 
 
 def golden_cases(loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> list[GoldenCase]:
-    """A short case, which `serve` replays as its warm-up, and a longer one for `verify`."""
-    real = np.flatnonzero(loaded.text.prompter.vocabulary.real)
-    pins = [reference.token_ids[1], int(real[-1])]
+    """A short case, which a CPU replays as its warm-up, and a longer one for a GPU and for `verify`."""
+    real, pins = torch.from_numpy(loaded.text.prompter.vocabulary.real), golden_pins(loaded, reference)
     positions = []
     for position in (p for p in reference.positions if p < GOLDEN_LENGTH):
         logits = lens_logits(loaded.structure, lens, reference.residuals[:, position])
-        shown = logits[:, torch.from_numpy(real)]
-        top = shown.topk(min(_TOP, len(real))).values
-        spread = [rounded(value, 4) for value in shown.std(-1).clamp(min=1e-30).tolist()]
+        top, pinned = golden_values(logits, real, pins)
+        spread = [rounded(value, 4) for value in logits[:, real].std(-1).clamp(min=1e-30).tolist()]
         positions.append(
             GoldenPosition(
                 position=position,
                 spread=spread,
                 top_logits=_listed(top),
-                pinned_logits=_listed(logits[:, pins]),
+                pinned_logits=_listed(pinned),
             )
         )
     return [
@@ -40,6 +38,15 @@ def golden_cases(loaded: LoadedModel, lens: JacobianLens, reference: Reference) 
         )
         for ids in (reference.token_ids[:_SHORT_LENGTH], reference.token_ids[:GOLDEN_LENGTH])
     ]
+
+
+def golden_pins(loaded: LoadedModel, reference: Reference) -> list[int]:
+    return [reference.token_ids[1], int(np.flatnonzero(loaded.text.prompter.vocabulary.real)[-1])]
+
+
+def golden_values(logits: Tensor, real: Tensor, pins: list[int]) -> tuple[Tensor, Tensor]:
+    """Each row's best logits, and those of its pins."""
+    return logits[:, real].topk(min(_TOP, int(real.sum()))).values, logits[:, pins]
 
 
 def _listed(rows: Tensor) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""Run a float32 model as if in float64 or in a float16 bundle, without a second copy of its weights."""
+"""Run a float32 model as if in float64 or in a 16-bit bundle, without a second copy of its weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from lensport_exporter import overrides
 from lensport_exporter.layers.linear import Linear
 from lensport_exporter.model.structure import ModelStructure
+from lensport_schemas.recipe import Precision
 
 
 class Float64(TorchFunctionMode):
@@ -35,26 +36,44 @@ def _widen(value: Any) -> Any:
     return torch.float64 if value is torch.float32 else value
 
 
+def rounded_to(dtype: Precision, x: Tensor) -> Tensor:
+    return x.to(getattr(torch, dtype)).float()
+
+
+class _RoundedLookups(TorchFunctionMode):
+    def __init__(self, dtype: Precision) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return rounded_to(self._dtype, result) if func is functional.embedding else result
+
+
 @contextmanager
-def float16(structure: ModelStructure) -> Iterator[list[float]]:
-    """Half precision exactly where `decoder.onnx` has it. Collects the largest size of each half tensor."""
+def as_stored(structure: ModelStructure, dtype: Precision, *, activations: bool) -> Iterator[list[float]]:
+    """Round the weights to `dtype`, as a CPU sees them, and with `activations` also all that a GPU holds in 16 bits.
+
+    Collects the largest size of each rounded tensor.
+    """
     peaks: list[float] = []
 
-    def watched(x: Tensor) -> Tensor:
+    def narrowed(x: Tensor, wanted: bool = activations) -> Tensor:
+        if not wanted:
+            return x
         peaks.append(float(x.abs().max().nan_to_num(torch.inf, torch.inf)))
-        return x
+        return rounded_to(dtype, x)
 
     def linear(layer: Linear, x: Tensor) -> Tensor:
-        product = watched(functional.linear(watched(x).half(), watched(layer.weight).half())).float()
+        product = narrowed(functional.linear(narrowed(x), narrowed(layer.weight, True)))
         return product if layer.bias is None else product + layer.bias
 
     def attend(index: int, *operands: Tensor) -> Tensor:
-        return watched(structure.attention[index](*(watched(x).half() for x in operands))).float()
+        return narrowed(structure.attention[index](*map(narrowed, operands)))
 
-    tables = [module for module in structure.model.modules() if isinstance(module, nn.Embedding)]
     with (
         overrides.forwards({module: partial(linear, layer) for module, layer in structure.linears.items()}),
-        overrides.hooks(tables, lambda _module, _args, output: output.half().float()),
         structure.attending(attend),
+        _RoundedLookups(dtype),
     ):
         yield peaks

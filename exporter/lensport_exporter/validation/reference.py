@@ -10,7 +10,7 @@ from lensport.errors import LensportError
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.model.structure import ModelStructure
-from lensport_exporter.validation.precision import Float64, float16
+from lensport_exporter.validation.precision import Float64, as_stored
 from lensport_schemas.recipe import Precision
 
 _PROBE = (
@@ -23,14 +23,17 @@ _LONGEST_WINDOW_RUN = 1024
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """`residuals` are `[blocks, length, width]`; the others are at `positions` only.
+    """`residuals` are `[blocks, length, width]`, and `stored` are those from weights rounded to `dtype`.
 
-    `half` is None for a float32 bundle, and `half_peak` is the largest size of any half-precision value.
+    The others are at `positions` only. `half` has a GPU's roundings too, and is None for a float32 bundle.
+    `half_peak` is the largest size of any 16-bit value.
     """
 
+    dtype: Precision
     token_ids: list[int]
     positions: list[int]
     residuals: Tensor
+    stored: Tensor
     model_logits: Tensor
     exact: Tensor
     half: Tensor | None
@@ -48,12 +51,14 @@ def run_reference(loaded: LoadedModel, dtype: Precision) -> Reference:
     logits = structure.model(input_ids=ids, use_cache=False).logits[0, positions, : len(structure.head.weight)]
     with Float64():
         exact = torch.cat(structure.residuals(ids))[:, positions]
-    half, peaks = None, [0.0]
-    if dtype == "float16":
-        with float16(structure) as peaks:
+    stored, half, peaks = residuals, None, [0.0]
+    if dtype != "float32":
+        with as_stored(structure, dtype, activations=False):
+            stored = torch.cat(structure.residuals(ids))
+        with as_stored(structure, dtype, activations=True) as peaks:
             half = torch.cat(structure.residuals(ids))[:, positions]
         peaks.append(float(torch.stack(torch.aminmax(structure.head.weight)).abs().max()))
-    return Reference(token_ids, positions, residuals, logits, exact, half, max(peaks))
+    return Reference(dtype, token_ids, positions, residuals, stored, logits, exact, half, max(peaks))
 
 
 def probe_ids(loaded: LoadedModel) -> list[int]:
@@ -67,17 +72,24 @@ def probe_ids(loaded: LoadedModel) -> list[int]:
     return (ids * length)[:length]
 
 
-def lens_logits(structure: ModelStructure, lens: JacobianLens, residuals: Tensor) -> Tensor:
+def lens_logits(
+    structure: ModelStructure, lens: JacobianLens, residuals: Tensor, dtype: Precision = "float32"
+) -> Tensor:
     """From one position's `[blocks, width]` to `[sites * modes, vocabulary]`, the Jacobian lens first."""
     rows = []
     for block in lens.blocks:
         last = block == structure.depth - 1
         projected = residuals[block] if last else torch.from_numpy(lens.project(block, residuals[block].numpy()))
         rows += [projected, residuals[block]]
-    return structure.head(torch.stack(rows))
+    return structure.head(torch.stack(rows), getattr(torch, dtype))
 
 
 def deviation(ours: Tensor, theirs: Tensor) -> float:
     """The largest error in any row, over that row's standard deviation. Infinite if anything is not finite."""
     error = (ours - theirs).abs().amax(-1) / theirs.std(-1).clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf, torch.inf).max())
+
+
+def relative_error(ours: Tensor, theirs: Tensor) -> float:
+    error = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-30)
     return float(error.nan_to_num(torch.inf, torch.inf).max())

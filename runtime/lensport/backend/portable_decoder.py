@@ -1,94 +1,49 @@
-"""Run `decoder.onnx` over a cache, leaving its results on the device."""
+"""Run `decoder.onnx`, which has only standard operators and takes rows of one length."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lensport.backend.device import Buffer, Device
-from lensport.backend.growing_cache import Cache
+from lensport.backend.buffers import FLOAT
+from lensport.backend.decoder import Activations, Feed, edit_inputs
+from lensport.backend.growing_cache import GrowingCache
+from lensport.backend.memory import Memory
+from lensport.backend.session import Session
 from lensport.bundle.folder import Bundle
-from lensport.engine.edits import Edit, edit_inputs
 
-_FLOAT = np.dtype(np.float32)
-
-
-@dataclass(frozen=True, slots=True)
-class States:
-    """`[lenses, batch, tokens, width]`: each site's residuals, then, if asked for, each site's projections.
-
-    They last until the decoder's next run.
-    """
-
-    buffer: Buffer
-
-    @property
-    def flat(self) -> Buffer:
-        lenses, batch, tokens, width = self.buffer.shape
-        return self.buffer.reshaped(lenses * batch * tokens, width)
-
-    def index(self, lenses: NDArray[np.int64], row: int, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Rows of `flat`, by token and then by lens."""
-        _, batch, length, _ = self.buffer.shape
-        return ((lenses * batch + row) * length + tokens[:, None]).reshape(-1)
+_SHORT = 128
 
 
-class Decoder:
-    def __init__(self, device: Device, session: Any, bundle: Bundle) -> None:
-        self._device, self._session = device, session
-        self._states, self._sites, self._width = (
-            bundle.manifest.lensport.states,
-            len(bundle.sites),
-            bundle.width,
-        )
-        self._binding = session.io_binding()
-        self._bound_serial = -1
-        self._unedited_shape: tuple[int, ...] | None = None
-        self._output = device.empty([1], _FLOAT)
+class PortableDecoder:
+    def __init__(self, memory: Memory, session: Session, cache: GrowingCache, bundle: Bundle, max_tokens: int) -> None:
+        self.cache = cache
+        self._session, self._states = session, bundle.manifest.lensport.states
+        self._sites, self._width = len(bundle.sites), bundle.width
+        self._vectors = memory.zeros((2 * self._sites * max_tokens, self._width), FLOAT)
 
-    def run(
-        self,
-        cache: Cache,
-        token_ids: NDArray[np.int64],
-        positions: NDArray[np.int64],
-        edits: Sequence[Sequence[Edit]],
-        *,
-        project: bool,
-    ) -> States:
-        """`token_ids` and `positions` are `[cache.rows, tokens]`, and each row's positions are consecutive."""
-        binding = self._binding
-        binding.bind_cpu_input("token_ids", token_ids)
-        binding.bind_cpu_input("positions", positions)
-        binding.bind_cpu_input("project", np.array(project))
-        self._bind_edits(edits, positions)
-        self._bind_cache(cache)
-        shape = (self._sites * (1 + project), *token_ids.shape, self._width)
-        if self._output.shape[0] < np.prod(shape):
-            self._output = self._device.empty([int(np.prod(shape))], _FLOAT)
-        output = self._output.reshaped(*shape)
-        binding.bind_output("residuals", *output.rows(0, self._sites).binding())
-        binding.bind_output("projections", *output.rows(self._sites * project, self._sites * project).binding())
-        self._session.run_with_iobinding(binding)
-        return States(output)
+    def batch_key(self, slot: int, start: int, length: int) -> Hashable:
+        """A prompt's chunk runs alone. Steps are padded to their longest, so those share a run that are within 4x."""
+        return ("chunk", slot) if length > 1 else ("step", (1 + (start // _SHORT).bit_length()) // 2)
 
-    def _bind_edits(self, edits: Sequence[Sequence[Edit]], positions: NDArray[np.int64]) -> None:
-        """Binding copies to the device, so unedited steps of one shape keep what is bound."""
-        unedited_shape = None if any(edits) else positions.shape
-        if unedited_shape is None or unedited_shape != self._unedited_shape:
-            inputs = edit_inputs(edits, positions, self._sites, self._width)
-            self._binding.bind_cpu_input("edit_vectors", inputs.vectors)
-            self._binding.bind_cpu_input("edit_index", inputs.index)
-            self._binding.bind_cpu_input("edit_twins", inputs.twins)
-        self._unedited_shape = unedited_shape
+    def run(self, feeds: Sequence[Feed], *, project: bool) -> Activations:
+        batch, length, sites = len(feeds), len(feeds[0].token_ids), self._sites
+        ends, max_lengths = [feed.end for feed in feeds], [feed.max_length for feed in feeds]
+        cache = self.cache.gather([feed.slot for feed in feeds], max(ends), max(max_lengths))
+        edits = edit_inputs(feeds, sites, self._width)
+        inputs = {
+            "token_ids": np.array([feed.token_ids for feed in feeds], np.int64),
+            "positions": np.array([[feed.start] for feed in feeds], np.int64) + np.arange(length),
+            "project": np.array(project),
+            "edit_vectors": edits["edit_vectors"],
+            "edit_index": edits["edit_index"].reshape(len(edits["edit_index"]), sites, batch, length),
+            "edit_twins": edits["edit_twins"][::length] // length,
+        }
+        vectors = self._vectors.reshaped(2 * sites, batch, length, self._width)
+        outputs = {"residuals": vectors.rows(0, sites), "projections": vectors.rows(sites, sites * project)}
+        # Each buffer is both input and output, so the graph updates it in place.
+        outputs |= {state.output: cache.buffers[state.input] for state in self._states}
+        self._session.call().bind({**inputs, **cache.buffers}, outputs).run()
+        return Activations(self._vectors, batch * length, list(range(0, batch * length, length)))
 
-    def _bind_cache(self, cache: Cache) -> None:
-        """Each buffer is both input and output, so the graph updates it in place."""
-        if self._bound_serial == cache.serial:
-            return
-        for state in self._states:
-            place = cache.buffers[state.input].binding()
-            self._binding.bind_input(state.input, *place)
-            self._binding.bind_output(state.output, *place)
-        self._bound_serial = cache.serial
+    def release(self, slot: int) -> None:
+        self.cache.release(slot)

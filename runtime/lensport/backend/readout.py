@@ -1,41 +1,38 @@
-"""Decode rows of states into top tokens, through the int8 screen where that is safe and densely elsewhere."""
+"""What every readout takes and gives: rows of activations in, and top tokens, pins and normalizers out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.device import Buffer, run_to_host
-from lensport.bundle.layout import SCREEN_GROUP
+from lensport.backend.buffers import Buffer, Floats, Ints
+from lensport.backend.sampling import Draw
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float32]
-_DENSE_OUTPUTS = (
-    "top_ids",
-    "top_logits",
-    "pinned_logits",
-    "pinned_ranks",
-    "log_normalizers",
-    "sample_logits",
-)
-_LARGEST_SCREENED_K = 64
-_SPARE_CANDIDATES = 8
-_WIDER_SCREEN = 4
-_MOST_WIDER_CANDIDATES = 3072
+Key = TypeVar("Key")
+_FEW_PINS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """`rows` index the states. `whole` asks for all their logits, which only sampling needs."""
+    """`rows` index the activations. With a `draw` there is one row, and its top token is the one sampled."""
 
     rows: Ints
     top_k: int
     words_only: bool = False
     pinned_ids: tuple[int, ...] = ()
     normalize: bool = False
-    whole: bool = False
+    draw: Draw | None = None
+
+    @property
+    def needs_all_logits(self) -> bool:
+        return bool(self.pinned_ids) or self.normalize
+
+    @property
+    def pin_class(self) -> int:
+        """Every row of a joint query pays for the most pins of any, so only queries of one class are joined."""
+        return (max(0, len(self.pinned_ids) - 1) // _FEW_PINS).bit_length()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,114 +44,98 @@ class Reading:
     pinned_logits: Floats  # [rows, pins]
     pinned_ranks: Ints  # [rows, pins]
     log_normalizers: Floats | None = None  # [rows]
-    whole: Floats | None = None  # [rows, vocabulary]
 
     @property
     def finite(self) -> bool:
-        return bool((self.logits < np.inf).all() and np.isfinite(self.pinned_logits).all())
+        normalized = self.log_normalizers is None or np.isfinite(self.log_normalizers).all()
+        return bool((self.logits < np.inf).all() and np.isfinite(self.pinned_logits).all() and normalized)
+
+    @property
+    def nbytes(self) -> int:
+        return self.ids.nbytes + self.logits.nbytes + self.pinned_logits.nbytes + self.pinned_ranks.nbytes
 
 
-class Readout:
-    """All the queries of one call share their products. `screened_rows` and `redone_rows` count the screen's work."""
+@dataclass(slots=True)
+class ScreenCounts:
+    """Rows that went through a screen, and those of them that it could not vouch for."""
 
-    def __init__(self, dense: Any, screen: Any | None, vocabulary: int, most_logits: int) -> None:
-        self._dense_session, self._screen_session, self._vocabulary = dense, screen, vocabulary
-        self._most_rows = max(1, most_logits // vocabulary)
-        self.screened_rows = self.redone_rows = 0
-
-    def read(self, states: Buffer, queries: Sequence[Query]) -> list[Reading]:
-        readings: dict[int, Reading] = {}
-        for method, screened in ((self._screened, True), (self._dense, False)):
-            chosen = {i: query for i, query in enumerate(queries) if self._can_screen(query) == screened}
-            if chosen:
-                readings.update(zip(chosen, method(states, list(chosen.values())), strict=True))
-        return [readings[i] for i in range(len(queries))]
-
-    def _can_screen(self, query: Query) -> bool:
-        needs_all = query.pinned_ids or query.normalize or query.whole
-        small = query.top_k <= _LARGEST_SCREENED_K and _candidates(query.top_k) * SCREEN_GROUP <= self._vocabulary
-        return self._screen_session is not None and small and not needs_all
-
-    def _screened(self, states: Buffer, queries: list[Query]) -> list[Reading]:
-        """A few doubtful rows get a second screen with more candidates, which is cheaper than the dense product."""
-        rows, words_only = _joined(queries)
-        k = max(query.top_k for query in queries)
-        ids, logits, trusted = self._screen(states, rows, words_only, k, _candidates(k))
-        wider = min(_WIDER_SCREEN * _candidates(k), self._vocabulary // SCREEN_GROUP)
-        again = np.flatnonzero(~trusted)
-        if 0 < len(again) * wider <= _MOST_WIDER_CANDIDATES:
-            ids[again], logits[again], trusted[again] = self._screen(states, rows[again], words_only[again], k, wider)
-        if not trusted.all():
-            doubtful = [(~trusted & (words_only == words), words) for words in (False, True)]
-            redone = self._dense(states, [Query(rows[where], k, words) for where, words in doubtful])
-            for (where, _), reading in zip(doubtful, redone, strict=True):
-                ids[where], logits[where] = reading.ids, reading.logits
-        self.screened_rows += len(rows)
-        self.redone_rows += int((~trusted).sum())
-        no_pins = np.zeros((len(rows), 0), np.float32)
-        return _split(Reading(ids, logits, no_pins, no_pins.astype(np.int64)), queries)
-
-    def _screen(
-        self, states: Buffer, rows: Ints, words_only: NDArray[np.bool_], k: int, candidates: int
-    ) -> list[NDArray[Any]]:
-        sizes = {"top_k": np.array([k], np.int64), "candidates": np.array([candidates], np.int64)}
-        parts = [
-            run_to_host(
-                self._screen_session,
-                {"states": states, "rows": rows[part], "words_only": words_only[part], **sizes},
-                ("top_ids", "top_logits", "trusted"),
-            )
-            for part in self._parts(len(rows))
-        ]
-        return [np.concatenate(column) for column in zip(*parts, strict=True)]
-
-    def _dense(self, states: Buffer, queries: list[Query]) -> list[Reading]:
-        rows, words_only = _joined(queries)
-        k = min(max(query.top_k for query in queries), self._vocabulary)
-        counts, normalize = [len(query.rows) for query in queries], any(query.normalize for query in queries)
-        whole = np.repeat([query.whole for query in queries], counts)
-        pins = np.zeros((max(len(query.pinned_ids) for query in queries), len(queries)), np.int64)
-        for column, query in zip(pins.T, queries, strict=True):
-            column[: len(query.pinned_ids)] = query.pinned_ids
-        pins = np.repeat(pins, counts, axis=1)
-        parts = []
-        for part in self._parts(len(rows)):
-            inputs: dict[str, NDArray[Any] | Buffer] = {
-                "states": states,
-                "rows": rows[part],
-                "top_k": np.array([k], np.int64),
-                "words_only": words_only[part],
-                "any_words_only": np.array(words_only[part].any()),
-                "pinned_ids": np.ascontiguousarray(pins[:, part]),
-                "normalize": np.array(normalize),
-                "sample_rows": np.flatnonzero(whole[part]).astype(np.int64),
-            }
-            ids, logits, *pinned, normalizers, sampled = run_to_host(self._dense_session, inputs, _DENSE_OUTPUTS)
-            parts.append([ids, logits, *(x.reshape(len(pins), len(ids)).T for x in pinned), normalizers, sampled])
-        return _split(Reading(*(np.concatenate(column) for column in zip(*parts, strict=True))), queries)
-
-    def _parts(self, rows: int) -> list[slice]:
-        """Equal slices, each small enough for its logits."""
-        size = -(-rows // -(-rows // self._most_rows))
-        return [slice(first, first + size) for first in range(0, rows, size)]
+    screened: int = 0
+    redone: int = 0
 
 
-def _candidates(top_k: int) -> int:
-    return 2 * top_k + _SPARE_CANDIDATES
+class Readout(Protocol):
+    counts: ScreenCounts
+
+    def read(self, vectors: Buffer, queries: Sequence[Query], *, replay: bool = False) -> list[Reading]:
+        """All the queries share their products. `replay` says that these shapes will come again."""
 
 
-def _joined(queries: list[Query]) -> tuple[Ints, NDArray[np.bool_]]:
-    counts = [len(query.rows) for query in queries]
-    return np.concatenate([query.rows for query in queries]), np.repeat([query.words_only for query in queries], counts)
+@dataclass(frozen=True, slots=True)
+class JointQuery:
+    """Several queries as one, with the largest k and the most pins of any. Spare pins repeat id 0."""
+
+    rows: Ints  # [rows]
+    words_only: NDArray[np.bool_]  # [rows]
+    pinned_ids: Ints  # [rows, pins]
+    top_k: int
+    draws: dict[int, Draw]  # by row
+
+    @classmethod
+    def of(cls, queries: Sequence[Query]) -> "JointQuery":
+        counts = [len(query.rows) for query in queries]
+        pins = np.zeros((len(queries), max(len(query.pinned_ids) for query in queries)), np.int64)
+        for own, query in zip(pins, queries, strict=True):
+            own[: len(query.pinned_ids)] = query.pinned_ids
+        ends = np.cumsum(counts).tolist()
+        return cls(
+            rows=np.concatenate([query.rows for query in queries]),
+            words_only=np.repeat([query.words_only for query in queries], counts),
+            pinned_ids=np.repeat(pins, counts, axis=0),
+            top_k=max(query.top_k for query in queries),
+            draws={end - 1: query.draw for end, query in zip(ends, queries, strict=True) if query.draw},
+        )
+
+    def subset(self, places: Ints) -> "JointQuery":
+        draws = {new: self.draws[old] for new, old in enumerate(places.tolist()) if old in self.draws}
+        return JointQuery(self.rows[places], self.words_only[places], self.pinned_ids[places], self.top_k, draws)
 
 
-def _split(joint: Reading, queries: list[Query]) -> list[Reading]:
-    readings, first, first_whole = [], 0, 0
+def top_only(ids: Ints, logits: Floats) -> Reading:
+    return Reading(ids, logits, np.zeros((len(ids), 0), np.float32), np.zeros((len(ids), 0), np.int64))
+
+
+def concatenated(parts: Sequence[Reading]) -> Reading:
+    if len(parts) == 1:
+        return parts[0]
+    normalizers = [part.log_normalizers for part in parts if part.log_normalizers is not None]
+    return Reading(
+        np.concatenate([part.ids for part in parts]),
+        np.concatenate([part.logits for part in parts]),
+        np.concatenate([part.pinned_logits for part in parts]),
+        np.concatenate([part.pinned_ranks for part in parts]),
+        np.concatenate(normalizers) if normalizers else None,
+    )
+
+
+def _split(joint: Reading, queries: Sequence[Query]) -> list[Reading]:
+    """Each query's own share of the answer to their `JointQuery`."""
+    readings, first = [], 0
     for query in queries:
         rows, k, pins = slice(first, first + len(query.rows)), query.top_k, len(query.pinned_ids)
         normalizers = joint.log_normalizers[rows] if query.normalize and joint.log_normalizers is not None else None
-        whole = joint.whole[first_whole:][: len(query.rows)] if query.whole and joint.whole is not None else None
         pinned = joint.pinned_logits[rows, :pins], joint.pinned_ranks[rows, :pins]
-        readings.append(Reading(joint.ids[rows, :k], joint.logits[rows, :k], *pinned, normalizers, whole))
-        first, first_whole = rows.stop, first_whole + query.whole * len(query.rows)
+        readings.append(Reading(joint.ids[rows, :k], joint.logits[rows, :k], *pinned, normalizers))
+        first = rows.stop
     return readings
+
+
+def read_in_groups(
+    queries: Sequence[Query], key_of: Callable[[Query], Key], answer: Callable[[Key, list[Query]], Reading]
+) -> list[Reading]:
+    """Queries of one key get one joint `answer`."""
+    keys = [key_of(query) for query in queries]
+    shares = {}
+    for key in dict.fromkeys(keys):
+        group = [query for query, own in zip(queries, keys, strict=True) if own == key]
+        shares[key] = iter(_split(answer(key, group), group))
+    return [next(shares[key]) for key in keys]

@@ -1,16 +1,48 @@
-"""Draw a token from logits."""
+"""Draw a token from logits, by the Gumbel-max trick: the largest of `logits / temperature` plus Gumbel noise.
 
+Unlike a search of the cumulative sum, it gives the same token when batching moves a logit's last bit.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+_OFFSETS = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A request's `index`-th sample. It holds no state, so a step that is taken again draws the same token."""
+
+    temperature: float
+    seed: int
+    index: int
+
+    def on_host(self, logits: NDArray[np.float32]) -> int:
+        bits = np.random.PCG64(self.seed).advance(self.index * len(logits))
+        return sample(logits, self.temperature, np.random.Generator(bits))
+
+    def offsets(self) -> NDArray[np.int64]:
+        """Where the device's two windows into `uniform_table` start."""
+        return np.random.default_rng([self.seed, self.index]).integers(_OFFSETS, size=2)
+
+    def weights(self) -> tuple[float, float]:
+        """Of the logits and of the noise, in the ratio of 1 to the temperature. Neither can overflow float32."""
+        return max(1e-30, 1 / max(1.0, self.temperature)), min(1.0, self.temperature)
+
 
 def sample(logits: NDArray[np.floating[Any]], temperature: float, generator: np.random.Generator) -> int:
-    """One draw from `softmax(logits / temperature)`, by the Gumbel-max trick.
-
-    Unlike a search of the cumulative sum, it gives the same token when batching moves a logit's last bit.
-    """
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         scaled = (logits.astype(np.float64) - logits.max()) / temperature
     return int(np.argmax(scaled + generator.gumbel(size=len(logits))))
+
+
+def uniform_table(vocabulary: int) -> NDArray[np.float64]:
+    """Two windows of this, added modulo 1, are a row of uniform noise.
+
+    ONNX's random operators take no seed for each row, and a CUDA graph would replay their values. This way the host
+    sends two integers for a sample, and they choose among 2**39 rows.
+    """
+    return np.random.default_rng(0).random(vocabulary + _OFFSETS)

@@ -42,6 +42,11 @@ class Bundle:
         return TensorFile(self.folder / layout.EMBEDDINGS)
 
     @cached_property
+    def decoder_weights(self) -> list[TensorFile]:
+        names = [name for name in self.manifest.lensport.files if re.fullmatch(r"decoder.*\.safetensors", name)]
+        return [TensorFile(self.folder / name) for name in names]
+
+    @cached_property
     def transports(self) -> TensorFile:
         return TensorFile(self.folder / layout.TRANSPORTS)
 

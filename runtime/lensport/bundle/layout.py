@@ -1,5 +1,9 @@
 """The names of a bundle's files, and of the tensors that the runtime reads from them."""
 
+from typing import Literal
+
+FusedVariant = Literal["editing", "plain", "step"]
+
 MANIFEST = "lens-manifest.json"
 DIGEST = "lens-manifest.sha256"
 
@@ -7,6 +11,9 @@ DECODER = "decoder.onnx"
 READOUT = "readout.onnx"
 SCREEN = "screen.onnx"
 RESIZE = "resize.onnx"
+SCORES = "scores.onnx"
+PROJECTION = "projection.onnx"
+HALF_READOUT = HALF_SCREEN, HALF_PRECISE, SAMPLER = "half-screen.onnx", "half-precise.onnx", "sampler.onnx"
 
 DECODER_WEIGHTS = "decoder.safetensors"
 EMBEDDINGS = "embeddings.safetensors"
@@ -30,6 +37,15 @@ TARGET_MEAN_KEY = "mean.target"
 
 # Tokens that share one scale in the screen. It is part of the bundle format.
 SCREEN_GROUP = 32
+
+
+def decoder_weights(shard: int) -> str:
+    return f"decoder-{shard:03d}.safetensors" if shard else DECODER_WEIGHTS
+
+
+def fused_decoder(variant: FusedVariant, dtype: str) -> str:
+    """`dtype` is that of its products."""
+    return f"fused-{variant}.{dtype}.onnx"
 
 
 def transport_key(site: int) -> str:

@@ -12,7 +12,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "BOOL": "?"}
+# NumPy has no bfloat16, so its bits are held as uint16.
+BFLOAT16 = np.dtype("<u2")
+DTYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "I64": "<i8",
+    "I32": "<i4",
+    "I8": "i1",
+    "U8": "u1",
+    "BOOL": "?",
+}
+STORED: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": BFLOAT16}
+
+
+def widened(array: NDArray[Any]) -> NDArray[np.float32]:
+    """A bfloat16 is the upper half of a float32."""
+    return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == BFLOAT16 else array.astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +59,10 @@ class TensorFile:
     def __getitem__(self, name: str) -> NDArray[Any]:
         extent = self.extents[name]
         return np.ndarray(extent.shape, extent.dtype, self._bytes, extent.offset)
+
+    def stacked(self, names: list[str]) -> NDArray[Any]:
+        """Tensors of one shape as one array, with no copy where they follow each other in the file."""
+        first = self.extents[names[0]]
+        if all(self.extents[name].offset == first.offset + index * first.size for index, name in enumerate(names)):
+            return np.ndarray((len(names), *first.shape), first.dtype, self._bytes, first.offset)
+        return np.stack([self[name] for name in names])

@@ -9,7 +9,7 @@ from rich.console import Console
 
 import lensport
 from lensport.bundle.sites import parse_blocks
-from lensport.cli.options import ProviderOption
+from lensport.cli.options import DeviceIdOption, ProviderOption
 from lensport.cli.table import print_grid
 from lensport.errors import InvalidRequest, LensportError
 from lensport.outputs.ndjson import encode, error_line
@@ -45,6 +45,7 @@ def analyze(
     as_json: Annotated[bool, typer.Option("--json", help="Print the stream instead of a grid.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the viewer, with the result, to this file.")] = None,
     provider: ProviderOption = "auto",
+    device_id: DeviceIdOption = 0,
 ) -> None:
     """Show what each layer holds at each token of a prompt."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
@@ -56,7 +57,7 @@ def analyze(
     edits += [{"kind": "swap", "token_id": swap[0], "with_token_id": swap[1]}] if swap else []
     if bool(edits) != bool(edit_sites):
         raise InvalidRequest("--edit-sites goes together with --steer, --ablate or --swap")
-    with lensport.open(source, provider=provider) as lens:
+    with lensport.open(source, provider=provider, device_id=device_id) as lens:
         pins = [lens.token_id(text) for text in pin or []]
         for edit in edits:
             edit |= {key: lens.token_id(edit[key]) for key in edit if key.endswith("token_id")}

@@ -8,12 +8,12 @@ import msgspec
 import typer
 
 from lensport.bundle.folder import open_bundle
-from lensport.cli.options import BundleArgument, ProviderOption
-from lensport.client.local import NO_LIMITS
+from lensport.cli.options import BundleArgument, DeviceIdOption, ProviderOption
 from lensport.datasets import evaluation
 from lensport.errors import LensportError
-from lensport.service.service import start_service
-from lensport.terminal import printable
+from lensport.service.limits import NO_LIMITS
+from lensport.service.service import EngineOptions, start_service
+from lensport.terminal import note, printable
 from lensport_schemas.requests import MODES
 
 
@@ -23,13 +23,15 @@ def evaluate(
         list[Path], typer.Argument(help='JSON files: {"items": [{"prompt", "intermediates", "target"?}]}.')
     ],
     provider: ProviderOption = "auto",
+    device_id: DeviceIdOption = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each set.")] = False,
 ) -> None:
     """Measure pass@1, 10 and 100 of the Jacobian lens beside the logit lens."""
     read, scored = [evaluation.read_set(path) for path in sets], 0
-    service = start_service(
-        open_bundle(bundle), NO_LIMITS, provider=provider, threads=None, screening=False, max_running=2
-    )
+    options = EngineOptions(provider=provider, device_id=device_id, screening=False, max_running=2)
+    service = start_service(open_bundle(bundle), NO_LIMITS, options)
+    for warning in service.warnings:
+        note(f"Warning: {warning}")
     with closing(service.engine):
         for evaluation_set in read:
             scores = evaluation.evaluate(service, evaluation_set)

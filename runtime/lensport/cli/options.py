@@ -11,3 +11,4 @@ ProviderOption = Annotated[
     Provider,
     typer.Option(envvar="LENSPORT_PROVIDER", help="auto takes CUDA where it works; cuda never falls back."),
 ]
+DeviceIdOption = Annotated[int, typer.Option(envvar="LENSPORT_DEVICE_ID", min=0, help="Which GPU, numbered from 0.")]

@@ -35,6 +35,7 @@ def serve(
     provider: Annotated[
         Provider | None, _option("provider", "auto takes CUDA where it works; cuda never falls back.")
     ] = None,
+    device_id: Annotated[int | None, _option("device_id", "Which GPU, numbered from 0.")] = None,
     revision: Annotated[str | None, _option("revision", "Refuse a bundle of any other model commit.")] = None,
     digest: Annotated[str | None, _option("digest", "Refuse any other bundle.")] = None,
     threads: Annotated[
@@ -85,15 +86,16 @@ def serve(
 
 
 def _announce(app: App, url: str) -> None:
-    bundle, graphs = app.service.bundle, app.service.engine.graphs
-    model, device = bundle.manifest.model, graphs.device
+    bundle, backend, proven = app.service.bundle, app.service.backend, app.service.proven
+    model, device = bundle.manifest.model, backend.device
     if device.fallback_reason:
         note(f"Warning: not using CUDA: {device.fallback_reason}")
     note(f"Model {model.repo_id} at {model.revision}, bundle {bundle.digest}")
     details = (
-        f", {device.threads} threads, screening {'on' if graphs.screening else 'off'}" if device.name == "cpu" else ""
+        f", {device.threads} threads, screening {'on' if backend.screening else 'off'}" if device.name == "cpu" else ""
     )
-    note(f"Provider {device.provider}{details}; golden values replayed within {app.service.replay_error:.1g}")
+    note(f"Provider {device.provider}{details}; golden values replayed within {proven.replay_error:.1g}")
+    note(f"Fast path: {backend.path}" if backend.fused else f"Portable decoder, since {proven.fallback}")
     header = ' -H "Authorization: Bearer $LENSPORT_TOKEN"' if app.access.required else ""
     print(f"Serving on {url} (open it for the viewer). Try:")
     print(f"  curl -N{header} {url}/v1/lens/analyze -d '{json.dumps(_EXAMPLE)}'", flush=True)

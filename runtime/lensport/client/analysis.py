@@ -1,16 +1,14 @@
 """One request's stream, as typed messages."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any, Self
 
-import msgspec
-
 from lensport.client.grid import Grid
-from lensport.errors import LensportError, Unavailable, error_of
-from lensport_schemas.messages import Done, Error, Message, Meta, Prompt, Token
+from lensport.errors import LensportError
+from lensport_schemas.messages import Done, Meta, Prompt, Token
 
-_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+StreamMessage = Meta | Prompt | Token | Done
 
 
 class Analysis:
@@ -19,16 +17,15 @@ class Analysis:
     An error line is raised as a `LensportError`. A refused request raises before there is an `Analysis`.
     """
 
-    def __init__(self, request: dict[str, Any], lines: Generator[bytes, None, None]) -> None:
-        self._request, self._lines = request, lines
-        self._seen: list[Meta | Prompt | Token | Done] = []
-        messages = _decode(lines)
+    def __init__(self, request: dict[str, Any], messages: Generator[StreamMessage, None, None]) -> None:
+        self._request, self._source = request, messages
+        self._seen: list[StreamMessage] = []
         self._messages = itertools.chain([next(messages)], messages)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Meta | Prompt | Token | Done:
+    def __next__(self) -> StreamMessage:
         self._seen.append(next(self._messages))
         return self._seen[-1]
 
@@ -49,19 +46,5 @@ class Analysis:
 
     def close(self) -> None:
         """Stop early, and free the model for other work."""
-        self._lines.close()
+        self._source.close()
         self._messages = itertools.chain()
-
-
-def _decode(lines: Iterator[bytes]) -> Iterator[Meta | Prompt | Token | Done]:
-    message = None
-    for line in lines:
-        try:
-            message = _DECODER.decode(line)
-        except ValueError as error:
-            raise LensportError(f"the server sent a line that is not the protocol's: {error}") from error
-        if isinstance(message, Error):
-            raise error_of(message.code, message.message)
-        yield message
-    if not isinstance(message, Done):
-        raise Unavailable("the stream ended before its `done` line")

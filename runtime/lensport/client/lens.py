@@ -2,8 +2,9 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any, Self
@@ -15,10 +16,11 @@ from numpy.typing import NDArray
 from lensport.backend.device import Provider
 from lensport.bundle.folder import open_bundle
 from lensport.client.analysis import Analysis
-from lensport.client.local import NO_LIMITS, Local
+from lensport.client.local import Local
 from lensport.client.remote import Remote
 from lensport.errors import BadBundle, InvalidRequest, LensportError, brief
-from lensport.service.service import start_service
+from lensport.service.limits import NO_LIMITS
+from lensport.service.service import EngineOptions, start_service
 from lensport_schemas.messages import PromptToken
 from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
 
@@ -90,7 +92,7 @@ class Lens:
             logprobs=logprobs,
             interventions=interventions,
         )
-        return Analysis(json.loads(body), self._backend.lines(body))
+        return Analysis(json.loads(body), self._backend.messages(body))
 
     def activations(
         self,
@@ -104,8 +106,7 @@ class Lens:
         if not isinstance(self._backend, Local):
             raise LensportError("a server does not send activations; open the bundle itself")
         body = _body(prompt=prompt, chat=chat, input_token_ids=input_token_ids, interventions=interventions)
-        token_ids, states = self._backend.states(body)
-        residuals, projections = np.split(states, 2, axis=1)
+        token_ids, residuals, projections = self._backend.activations(body)
         return Activations(np.array(token_ids, np.int64), self.sites, residuals, projections)
 
     def tokenize(self, text: str) -> list[PromptToken]:
@@ -134,22 +135,24 @@ def open(
     provider: Provider = "auto",
     threads: int | None = None,
     screening: bool = True,
+    device_id: int = 0,
+    max_context: int | None = None,
 ) -> Lens:
     """Open a bundle's folder, a Hub `repo@revision`, or a server's URL.
 
     `revision` (the model's commit) and `digest` refuse any other bundle. `token`, or else `LENSPORT_TOKEN`,
-    is for a server. The other options are for a bundle.
+    is for a server. The other options are for a bundle. On a GPU, a `max_context` below the model's own leaves
+    room for more requests at once.
     """
     if not str(source).startswith(("http://", "https://")):
         bundle = open_bundle(source, revision=revision, digest=digest)
-        service = start_service(
-            bundle,
-            NO_LIMITS,
-            provider=provider,
-            threads=threads,
-            screening=screening,
-            max_running=_LOCAL_JOBS,
+        limits = NO_LIMITS if max_context is None else replace(NO_LIMITS, max_context=max_context)
+        options = EngineOptions(
+            provider=provider, device_id=device_id, threads=threads, screening=screening, max_running=_LOCAL_JOBS
         )
+        service = start_service(bundle, limits, options)
+        for warning in service.warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return Lens(Local(service))
     lens = Lens(Remote(str(source), token or os.environ.get("LENSPORT_TOKEN")))
     serving = lens.manifest.get("lensport", {}).get("serving") or {}

@@ -8,12 +8,14 @@ from typing import Any
 import httpx2
 import msgspec
 
+from lensport.client.analysis import StreamMessage
 from lensport.errors import LensportError, Unavailable, brief, error_of, first_line
 from lensport_schemas import routes
-from lensport_schemas.messages import Error, PromptToken, Tokenized
+from lensport_schemas.messages import Done, Error, Message, PromptToken, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
+_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
 class Remote:
@@ -46,10 +48,10 @@ class Remote:
     def tokenize(self, text: str) -> list[PromptToken]:
         return list(self.json(routes.TOKENIZE, json.dumps({"text": text}).encode(), Tokenized).tokens)
 
-    def lines(self, body: bytes) -> Generator[bytes, None, None]:
+    def messages(self, body: bytes) -> Generator[StreamMessage, None, None]:
         with self.request(routes.ANALYZE, body) as response:
             self._require_ok(response)
-            yield from split_lines(response)
+            yield from _decode(split_lines(response))
 
     def close(self) -> None:
         self._client.close()
@@ -71,3 +73,17 @@ def split_lines(response: httpx2.Response) -> Iterator[bytes]:
         yield from (line + b"\n" for line in lines if line.strip())
     if rest.strip():
         yield rest + b"\n"
+
+
+def _decode(lines: Iterator[bytes]) -> Iterator[StreamMessage]:
+    message = None
+    for line in lines:
+        try:
+            message = _DECODER.decode(line)
+        except ValueError as error:
+            raise LensportError(f"the server sent a line that is not the protocol's: {error}") from error
+        if isinstance(message, Error):
+            raise error_of(message.code, message.message)
+        yield message
+    if not isinstance(message, Done):
+        raise Unavailable("the stream ended before its `done` line")

@@ -11,9 +11,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.engine.job import EngineRequest
+from lensport.engine.request import EngineRequest, all_columns
 from lensport.errors import InvalidRequest, LensportError, first_line
-from lensport.service.replay import all_lenses
 from lensport.service.service import Service
 from lensport_schemas.requests import MODES, ChatMessage
 
@@ -110,13 +109,12 @@ def _ranks(service: Service, entry: Any) -> tuple[NDArray[np.int64], int]:
         raise _Unscored(str(error)) from error
     if not spellings:
         raise _Unscored("no intermediate is a single token" if item.intermediates else "no intermediates")
-    pins, order = sorted({i for ids in spellings for i in ids}), all_lenses(len(service.bundle.sites))
-    lenses = tuple(dict.fromkeys(order))
-    *_, last = service.engine.run(
-        EngineRequest(token_ids=token_ids, lenses=lenses, pinned_ids=tuple(pins), last_only=True)
-    )
+    pins, order = sorted({i for ids in spellings for i in ids}), all_columns(len(service.bundle.sites))
+    columns, last_position = tuple(dict.fromkeys(order)), np.array([len(token_ids) - 1])
+    request = EngineRequest(token_ids=token_ids, columns=columns, pinned_ids=tuple(pins), read_positions=last_position)
+    *_, last = service.engine.run(request)
     assert last.reading is not None
-    ranks = last.reading.pinned_ranks[[lenses.index(lens) for lens in order]]
+    ranks = last.reading.pinned_ranks[[columns.index(column) for column in order]]
     best = np.stack([ranks[:, [pins.index(i) for i in ids]].min(1) for ids in spellings], 1)
     return best.reshape(-1, len(MODES), len(spellings)), len(item.intermediates) - len(spellings)
 
@@ -131,7 +129,7 @@ def _read_up_to(service: Service, item: Item) -> list[int]:
             ids = [token_id for token_id, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
     else:
         ids = prompter.chat_ids(item.prompt)
-    if not 0 < len(ids) <= service.planner.context:
+    if not 0 < len(ids) <= service.checker.context:
         raise _Unscored("the prompt is longer than the context" if ids else "the prompt is empty")
     if not all(map(prompter.vocabulary.is_real, ids)):
         raise _Unscored("the prompt has a token that the model can't embed")

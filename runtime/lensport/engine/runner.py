@@ -1,137 +1,149 @@
-"""One turn of the engine: a chunk of one job's prompt, or one step for every generating job."""
+"""Run one step on a back end: the decoder, then J, then one readout for all the step's sequences."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from lensport.backend.growing_cache import Seat
-from lensport.backend.loading import Graphs
-from lensport.backend.portable_decoder import States
+from lensport.backend.buffers import Floats, Ints
+from lensport.backend.decoder import Activations, Feed
+from lensport.backend.loading import Backend
 from lensport.backend.readout import Query, Reading
-from lensport.backend.sampling import sample
+from lensport.backend.sampling import Draw
 from lensport.bundle.folder import Bundle
-from lensport.engine.job import FinishReason, Job, ResultChunk
+from lensport.engine.request import ResultChunk
+from lensport.engine.scheduler import Chunk
+from lensport.engine.sequence import Sequence
 from lensport.errors import LensportError
 
-
-@dataclass(frozen=True, slots=True)
-class _Chunking:
-    """A first chunk is small, for a quick first line. Later ones fill about `rows` rows of readout."""
-
-    first: int
-    rows: int
-    fewest: int
-    most: int
+Outcome = list[ResultChunk] | LensportError
 
 
-_CHUNKING = {"cpu": _Chunking(4, 1024, 16, 128), "cuda": _Chunking(32, 8192, 64, 512)}
-_PINS_AS_DEAR_AS_A_ROW = 8
+@dataclass(slots=True)
+class _Share:
+    """One chunk's part of a step. Its answers are at `readout` and `next_token` among the step's queries."""
+
+    sequence: Sequence
+    end: int
+    read: Ints  # positions
+    tokens: Ints  # the same, as the step's tokens
+    last_token: int
+    readout: int | None = None
+    next_token: int | None = None
+    next_row: int = 0
 
 
-class Run:
-    """A job's progress. `token_ids[done:]` are still to be read."""
-
-    def __init__(self, job: Job) -> None:
-        plan = job.plan
-        self.job, self.plan = job, plan
-        self.token_ids = list(plan.token_ids)
-        self.done, self.last_turn = 0, -1
-        self.seat = Seat(plan.rows, len(plan.token_ids) + plan.max_new_tokens)
-        self.lenses = np.array(plan.lenses, np.int64)
-        self.generator = np.random.default_rng(plan.seed)
-        self.finish_reason: FinishReason | None = None if plan.max_new_tokens else "length"
-
-    @property
-    def generating(self) -> bool:
-        return self.done >= len(self.plan.token_ids)
-
-
-@dataclass(frozen=True, slots=True)
-class _Asked:
-    """Where a run's answers are among a turn's queries. The next token may share the lenses' query."""
-
-    lenses: int | None
-    next_token: int | None
-    next_row: int
-
-
-class Turns:
-    def __init__(self, graphs: Graphs, bundle: Bundle) -> None:
-        self._graphs, self._sites = graphs, len(bundle.sites)
+class ModelRunner:
+    def __init__(self, backend: Backend, bundle: Bundle) -> None:
+        self.backend = backend
+        self._sites = len(bundle.sites)
         self._eos_ids = frozenset(bundle.manifest.lensport.text.eos_ids)
-        self._chunking = _CHUNKING[graphs.device.name]
 
-    def chunk_length(self, run: Run) -> int:
-        """Equal chunks over the rest of the prompt, so that none is too short for the matrix rate."""
-        left, rule = len(run.token_ids) - run.done, self._chunking
-        if run.done == 0 and left > 2 * rule.first:
-            return rule.first
-        length = max(rule.fewest, min(rule.most, rule.rows // max(1, len(run.lenses))))
-        length = max(1, length // (1 + len(run.plan.pinned_ids) // _PINS_AS_DEAR_AS_A_ROW))
-        return -(-left // -(-left // length))
+    def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
+        """The chunks in groups that can each be one `step`."""
+        groups: dict[Hashable, list[Chunk]] = defaultdict(list)
+        for chunk in sorted(chunks, key=lambda chunk: chunk.sequence.slots):
+            sequence = chunk.sequence
+            key = self.backend.decoder.batch_key(sequence.slots[0], sequence.computed, chunk.length)
+            groups[sequence if sequence.isolated else key].append(chunk)
+        return list(groups.values())
 
-    def take(self, runs: Sequence[Run], length: int) -> None:
-        """Read the next `length` tokens of each run. If it raises, no run has moved on."""
-        states = self._decode(runs, length)
+    def step(self, chunks: list[Chunk]) -> list[Outcome]:
+        """Move each sequence on, and give its new results or its error.
+
+        If it raises, no sequence has moved on, but their slots may have: recurrent state can't be stepped twice.
+        """
+        activations, shares = self._decode(chunks)
+        projected = self._project(activations, shares)
+        rows = [self._rows(share, activations, projected) for share in shares]
         queries: list[Query] = []
-        asked = [self._ask(run, states, length, queries) for run in runs]
-        readings = self._graphs.readout.read(states.flat, queries)
-        for run, places in zip(runs, asked, strict=True):
-            reading = None if places.lenses is None else readings[places.lenses]
-            ahead = None if places.next_token is None else readings[places.next_token]
-            if not all(found.finite for found in (reading, ahead) if found is not None):
-                where = f"position {run.done}" if length == 1 else f"positions {run.done} to {run.done + length - 1}"
-                run.job.end(LensportError(f"the model gave non-finite values (NaN or infinity) at {where}"))
-                continue
-            kept = states.buffer.to_host()[:, run.seat.first_row] if run.plan.keep_states else None
-            run.job.put(ResultChunk(run.done, run.token_ids[run.done :][:length], reading, kept))
-            run.done += length
-            if ahead is not None:
-                self._extend(run, ahead, places.next_row)
-            if run.done == len(run.token_ids) and run.finish_reason:
-                run.job.end(run.finish_reason)
+        for share, own in zip(shares, rows, strict=True):
+            self._ask(share, own, activations, queries)
+        readings = self.backend.readout.read(activations.vectors, queries, replay=activations.replayed)
+        kept = self._download(activations, shares, rows)
+        return [self._advance(share, readings, own) for share, own in zip(shares, kept, strict=True)]
 
-    def _decode(self, runs: Sequence[Run], length: int) -> States:
-        cache = self._graphs.caches.gather([run.seat for run in runs], max(run.done for run in runs) + length)
-        rows = [(run, twin) for run in runs for twin in range(run.plan.rows)]
-        token_ids = np.array([run.token_ids[run.done : run.done + length] for run, _ in rows], np.int64)
-        positions = np.array([[run.done] for run, _ in rows], np.int64) + np.arange(length)
-        edits = [() if twin else run.plan.edits for run, twin in rows]
-        project = any(run.plan.keep_states or max(run.plan.lenses, default=0) >= self._sites for run in runs)
-        return self._graphs.decoder.run(cache, token_ids, positions, edits, project=project)
+    def _decode(self, chunks: list[Chunk]) -> tuple[Activations, list[_Share]]:
+        feeds: list[Feed] = []
+        firsts = []
+        for chunk in chunks:
+            sequence, start = chunk.sequence, chunk.sequence.computed
+            token_ids, (own, *twins) = sequence.token_ids[start : start + chunk.length], sequence.slots
+            firsts.append(len(feeds))
+            feeds.append(Feed(own, start, token_ids, sequence.max_length, sequence.request.edits))
+            feeds += [Feed(twin, start, token_ids, sequence.max_length) for twin in twins]
+        project = any(max(chunk.sequence.request.columns, default=0) >= self._sites for chunk in chunks)
+        activations, shares = self.backend.decoder.run(feeds, project=project), []
+        for chunk, first in zip(chunks, firsts, strict=True):
+            sequence, end = chunk.sequence, feeds[first].end
+            read = sequence.request.positions_read(sequence.delivered, end)
+            shift = activations.offsets[first] - sequence.computed
+            shares.append(_Share(sequence, end, read, read + shift, end - 1 + shift))
+        return activations, shares
 
-    def _ask(self, run: Run, states: States, length: int, queries: list[Query]) -> _Asked:
-        plan, row, last_site = run.plan, run.seat.first_row, self._sites - 1
-        lenses, at_end = None, run.done + length == len(run.token_ids)
-        tokens = np.arange(length - 1 if plan.last_only else 0, length)
-        if plan.lenses and (at_end or not plan.last_only):
-            lenses = len(queries)
-            rows = states.index(run.lenses, row, tokens)
-            queries.append(Query(rows, plan.top_k, plan.words_only, plan.pinned_ids, plan.logprobs))
-        if run.finish_reason or not at_end:
-            return _Asked(lenses, None, 0)
-        if last_site in plan.lenses and not plan.words_only and not plan.temperature:
-            return _Asked(lenses, lenses, (len(tokens) - 1) * len(plan.lenses) + plan.lenses.index(last_site))
-        rows = states.index(np.array([last_site]), row, np.array([length - 1]))
-        queries.append(Query(rows, 1, whole=plan.temperature > 0))
-        return _Asked(lenses, len(queries) - 1, 0)
+    def _project(self, activations: Activations, shares: list[_Share]) -> Ints | None:
+        wanting = [s for s in shares if len(s.read) and max(s.sequence.request.columns) >= self._sites]
+        if not wanting:
+            return None
+        columns = np.array(sorted(set().union(*(share.sequence.request.columns for share in wanting))))
+        tokens = np.sort(np.concatenate([share.tokens for share in wanting]))
+        return self.backend.projector.project(activations, columns[columns >= self._sites] - self._sites, tokens)
 
-    def _extend(self, run: Run, ahead: Reading, row: int) -> None:
-        plan = run.plan
-        count = len(run.token_ids) - len(plan.token_ids)
-        if plan.forced:
-            token_id = plan.forced[count]
-        elif ahead.whole is not None:
-            token_id = sample(ahead.whole[row], plan.temperature, run.generator)
-        else:
-            token_id = int(ahead.ids[row, 0])
-        run.token_ids.append(token_id)
-        if token_id in self._eos_ids and not plan.forced:
-            run.finish_reason = "stop"
-        elif count + 1 == plan.max_new_tokens:
-            run.finish_reason = "length"
-        if run.finish_reason and not plan.lenses and not plan.keep_states:
-            # Nothing is read at the last token, so the decoder need not see it.
-            run.job.put(ResultChunk(run.done, [token_id], None))
-            run.done += 1
+    def _rows(self, share: _Share, activations: Activations, projected: Ints | None) -> Ints:
+        """`[positions read, columns]`, as rows of the activations."""
+        columns = np.array(share.sequence.request.columns, np.int64)
+        sites, tokens = columns % self._sites, share.tokens[:, None]
+        residuals = sites * activations.tokens + tokens
+        return residuals if projected is None else np.where(columns == sites, residuals, projected[sites, tokens])
+
+    def _ask(self, share: _Share, rows: Ints, activations: Activations, queries: list[Query]) -> None:
+        sequence, request, last_site = share.sequence, share.sequence.request, self._sites - 1
+        if rows.size and not request.keep_activations:
+            share.readout = len(queries)
+            queries.append(Query(rows.ravel(), request.top_k, request.words_only, request.pinned_ids, request.logprobs))
+        if sequence.finish_reason or share.end < len(sequence.token_ids):
+            return
+        greedy = not request.temperature
+        is_read = share.readout is not None and share.read[-1] == share.end - 1 and last_site in request.columns
+        if is_read and greedy and not request.words_only:
+            share.next_token = share.readout
+            share.next_row = rows.size - len(request.columns) + request.columns.index(last_site)
+            return
+        draw = None if greedy else Draw(request.temperature, request.seed, share.end - len(request.token_ids))
+        share.next_token = len(queries)
+        queries.append(Query(np.array([last_site * activations.tokens + share.last_token]), 1, draw=draw))
+
+    def _download(self, activations: Activations, shares: list[_Share], rows: list[Ints]) -> list[Floats | None]:
+        wanted = [share.sequence.request.keep_activations for share in shares]
+        if not any(wanted):
+            return [None] * len(shares)
+        vectors = self.backend.device.memory.read(activations.vectors.rows(0, 2 * self._sites * activations.tokens))
+        return [vectors[own] if keep else None for own, keep in zip(rows, wanted, strict=True)]
+
+    def _advance(self, share: _Share, readings: list[Reading], activations: Floats | None) -> Outcome:
+        sequence, start = share.sequence, share.sequence.delivered
+        reading, ahead = (None if place is None else readings[place] for place in (share.readout, share.next_token))
+        if not all(found.finite for found in (reading, ahead) if found is not None):
+            where = f"position {start}" if share.end == start + 1 else f"positions {start} to {share.end - 1}"
+            return LensportError(f"the model gave non-finite values (NaN or infinity) at {where}")
+        sequence.computed = share.end
+        if share.end <= start:
+            return []
+        results = [ResultChunk(start, sequence.token_ids[start : share.end], share.read, reading, activations)]
+        sequence.delivered = share.end
+        if ahead is not None:
+            self._extend(sequence, int(ahead.ids[share.next_row, 0]))
+            unread = sequence.request.positions_read(share.end, share.end + 1)
+            if sequence.finish_reason and not len(unread):
+                # Nothing is read at the last token, so the decoder need not see it.
+                results.append(ResultChunk(share.end, sequence.token_ids[-1:], unread))
+                sequence.delivered += 1
+        return results
+
+    def _extend(self, sequence: Sequence, token_id: int) -> None:
+        sequence.token_ids.append(token_id)
+        if token_id in self._eos_ids:
+            sequence.finish_reason = "stop"
+        elif len(sequence.token_ids) == sequence.max_length:
+            sequence.finish_reason = "length"

@@ -1,24 +1,30 @@
 """The protocol's lines, as ASCII-escaped JSON.
 
-Token lines are nearly all of a stream, so they are joined from fragments, and each token's is made once.
+Token lines are nearly all of a stream, so no Python runs for each of their entries. A token's fields come from a
+table, all the numbers from one library call, and the fragments are laid out in an array and joined.
 """
 
 import base64
 import json
-import math
-from collections.abc import Generator, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from lensport.backend.readout import Reading
-from lensport.bundle.folder import Bundle
-from lensport.engine.job import Job, ResultChunk
+from lensport.backend.buffers import Ints
+from lensport.engine.request import ResultChunk
 from lensport.errors import LensportError
+from lensport.outputs.numbers import Reported, report
 from lensport.service.requests import PreparedRequest
+from lensport.service.service import Event
+from lensport.text.vocabulary import Vocabulary
 from lensport_schemas import messages
 
 HEARTBEAT = b"\n"
+# About a millisecond's work. The engine's thread may be waiting for the interpreter's lock meanwhile.
+_ENTRIES_AT_ONCE = 4096
 
 
 def encode(value: object) -> bytes:
@@ -30,73 +36,102 @@ def error_line(error: LensportError) -> bytes:
     return encode(messages.Error(error.code, str(error)))
 
 
-class Lines:
-    def __init__(self, bundle: Bundle) -> None:
-        self._manifest, self._vocabulary = bundle.manifest, bundle.prompter.vocabulary
-        self._fields = lru_cache(2**16)(self._token_fields)
+class LineEncoder:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        # Filled as tokens first appear.
+        self._openings = np.empty(vocabulary.rows, object)
+        self._known = np.zeros(vocabulary.rows, np.bool_)
 
-    def stream(self, planned: PreparedRequest, job: Job, patience: float | None = None) -> Generator[bytes, None, None]:
-        """All of a job's lines but an error's, which is raised. A blank one follows `patience` seconds of silence."""
-        prompt, generated = planned.plan.token_ids, []
-        yield self._meta(planned)
-        yield f'{{"kind":"prompt","tokens":{self.tokens(prompt)}}}\n'.encode()
-        for positions in job.results(patience):
-            if positions is None:
-                yield HEARTBEAT
-                continue
-            generated += positions.token_ids if positions.first >= len(prompt) else []
-            yield from self._token_lines(planned, positions)
-        completion = self._vocabulary.text_of(*(generated[:-1] if job.finish_reason == "stop" else generated))
-        yield encode(messages.Done(len(prompt) + len(generated), len(prompt), completion, job.finish_reason))
+    def stream(self, prepared: PreparedRequest, events: Iterable[Event]) -> Iterator[bytes]:
+        """Each piece is one or more whole lines."""
+        for event in events:
+            if isinstance(event, ResultChunk):
+                yield from self._token_lines(prepared, event)
+            else:
+                yield HEARTBEAT if event is None else encode(event)
+            if isinstance(event, messages.Meta):
+                yield b'{"kind":"prompt","tokens":%b}\n' % self.tokens(prepared.request.token_ids)
 
-    def tokens(self, token_ids: Sequence[int]) -> str:
-        return "[" + ",".join(f'{{"position":{n},{self._fields(i)}}}' for n, i in enumerate(token_ids)) + "]"
+    def tokens(self, token_ids: list[int]) -> bytes:
+        return b"[%b]" % b",".join(b'{"position":%d,%b}' % pair for pair in enumerate(self._fields(token_ids)))
 
-    def _meta(self, planned: PreparedRequest) -> bytes:
-        plan, model = planned.plan, self._manifest.model
-        return encode(
-            messages.Meta(
-                protocol=messages.PROTOCOL,
-                model_repo=model.repo_id,
-                model_revision=model.revision,
-                modes=planned.modes,
-                sites=planned.sites,
-                vocab_size=self._manifest.tokenizer.vocabulary_size,
-                prompt_length=len(plan.token_ids),
-                max_new_tokens=plan.max_new_tokens,
-                seed=plan.seed if plan.temperature > 0 else None,
+    def _token_lines(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[bytes]:
+        request, is_read = prepared.request, set(chunk.read.tolist())
+        entries = len(prepared.cells) * (request.top_k + len(request.pinned_ids))
+        at_once, done = max(1, _ENTRIES_AT_ONCE // max(8, entries)), 0
+        for start in range(0, len(chunk.token_ids), at_once):
+            fields = self._fields(chunk.token_ids[start : start + at_once])
+            positions = range(chunk.first + start, chunk.first + start + len(fields))
+            read = [position for position in positions if position in is_read]
+            results = {}
+            if read and chunk.reading is not None:
+                rows = slice(done * len(request.columns), (done + len(read)) * len(request.columns))
+                reported = report(chunk.reading, rows, request.pinned_ids)
+                results = dict(zip(read, self._results(prepared, reported), strict=True))
+                done += len(read)
+            yield b"".join(
+                b'{"kind":"token","position":%d,%b,"generated":%b,"results":[%b]}\n'
+                % (
+                    position,
+                    own,
+                    b"true" if position >= len(request.token_ids) else b"false",
+                    results.get(position, b""),
+                )
+                for position, own in zip(positions, fields, strict=True)
             )
-        )
 
-    def _token_lines(self, planned: PreparedRequest, positions: ResultChunk) -> Iterator[bytes]:
-        plan, reading, count = planned.plan, positions.reading, len(planned.plan.lenses)
-        for offset, token_id in enumerate(positions.token_ids):
-            position = positions.first + offset
-            rows = [self._row(reading, offset * count + lens, plan.pinned_ids) for lens in range(count) if reading]
-            results = ",".join(
-                f'{{"mode":"{mode}","site":"{site}",{rows[lens]}}}' for site, mode, lens in planned.cells
-            )
-            generated = "true" if position >= len(plan.token_ids) else "false"
-            head = f'"kind":"token","position":{position},{self._fields(token_id)},"generated":{generated}'
-            yield f'{{{head},"results":[{results}]}}\n'.encode()
+    def _results(self, prepared: PreparedRequest, reported: Reported) -> list[bytes]:
+        """Each position's results, without their brackets."""
+        entries = self._entries(reported, prepared.request.pinned_ids)
+        by_position = entries.reshape(-1, len(prepared.request.columns), entries[0].size)
+        cells = np.empty((len(by_position), len(prepared.cells), entries[0].size + 1), object)
+        cells[:, :, 0] = [
+            b']},{"mode":"%b","site":%b,"top":[' % (c.mode.encode(), _text(c.site)) for c in prepared.cells
+        ]
+        cells[:, 0, 0] = cells[0, 0, 0].removeprefix(b"]},")
+        cells[:, :, 1:] = by_position[:, [cell.column for cell in prepared.cells]]
+        return [b"".join(fragments) + b"]}" for fragments in cells.reshape(len(cells), -1).tolist()]
 
-    def _row(self, reading: Reading, row: int, pinned_ids: Sequence[int]) -> str:
-        """Nine digits give back the exact float32."""
-        normalizer = None if reading.log_normalizers is None else float(reading.log_normalizers[row])
+    def _entries(self, reported: Reported, pinned_ids: tuple[int, ...]) -> NDArray[Any]:
+        """`[rows, k + pins, fragments]`: an entry's opening, its logit, its rank, and its log-probability if any."""
+        k, (rows, count) = reported.top_k, reported.ids.shape
+        end = b"}" if reported.logprobs is None else b',"logprob":'
+        entries = np.empty((rows, count, 4 if reported.logprobs is None else 6), object)
+        entries[:, :, 0] = [b"{", *[b",{"] * (k - 1), *[b'],"pinned":[{', *[b",{"] * count][: count - k]]
+        entries[:, :k, 1] = self._openings_of(reported.ids[:, :k])
+        entries[:, :, 2] = _texts(reported.logits)
+        entries[:, :k, 3] = [b',"rank":%d%b' % (rank, end) for rank in range(1, k + 1)]
+        if pinned_ids:
+            entries[:, k:, 1] = [b'"id":%d,"logit":' % token_id for token_id in pinned_ids]
+            entries[:, k:, 3] = _texts(reported.ranks[:, k:], b',"rank":', end)
+        if reported.logprobs is not None:
+            entries[:, :, 4], entries[:, :, 5] = _texts(reported.logprobs), b"}"
+        if not reported.shown.all():
+            entries[~reported.shown] = b""
+        return entries
 
-        def scores(logit: float, rank: int) -> str:
-            logprob = "" if normalizer is None else f',"logprob":{min(0.0, logit - normalizer):.7g}'
-            return f'"logit":{logit:.9g},"rank":{rank}{logprob}}}'
+    def _fields(self, token_ids: list[int]) -> list[bytes]:
+        return [each.removesuffix(b',"logit":') for each in self._openings_of(np.array(token_ids, np.int64)).tolist()]
 
-        best = enumerate(zip(reading.ids[row].tolist(), reading.logits[row].tolist(), strict=True), 1)
-        top = ",".join([f"{{{self._fields(i)},{scores(logit, rank)}" for rank, (i, logit) in best if logit > -math.inf])
-        if not pinned_ids:
-            return f'"top":[{top}]'
-        pins = zip(pinned_ids, reading.pinned_logits[row].tolist(), reading.pinned_ranks[row].tolist(), strict=True)
-        pinned = ",".join([f'{{"id":{i},{scores(logit, rank)}' for i, logit, rank in pins])
-        return f'"top":[{top}],"pinned":[{pinned}]'
+    def _openings_of(self, ids: Ints) -> NDArray[Any]:
+        for token_id in set(ids[~self._known[ids]].tolist()):
+            exact = self._vocabulary.bytes_of(token_id)
+            fields = (token_id, _text(exact.decode(errors="replace")), base64.b64encode(exact))
+            self._openings[token_id] = b'"id":%d,"text":%b,"bytes_base64":"%b","logit":' % fields
+            self._known[token_id] = True
+        return self._openings[ids]
 
-    def _token_fields(self, token_id: int) -> str:
-        exact = self._vocabulary.bytes_of(token_id)
-        text = json.dumps(exact.decode(errors="replace"))
-        return f'"id":{token_id},"text":{text},"bytes_base64":"{base64.b64encode(exact).decode()}"'
+
+def _text(text: str) -> bytes:
+    return json.dumps(text).encode()
+
+
+def _texts(numbers: NDArray[Any], before: bytes = b"", after: bytes = b"") -> NDArray[Any]:
+    """Each number as JSON, between two fixed texts."""
+    listed = msgspec.json.encode(numbers.ravel().tolist())[1:-1]
+    if before or after:
+        texts = (before + listed.replace(b",", after + b"\n" + before) + after).split(b"\n")
+    else:
+        texts = listed.split(b",")
+    return np.fromiter(texts, object, len(texts)).reshape(numbers.shape)

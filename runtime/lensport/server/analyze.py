@@ -9,7 +9,7 @@ import falcon
 
 from lensport.engine.job import Job
 from lensport.errors import BodyTooLarge, LensportError
-from lensport.outputs.ndjson import error_line
+from lensport.outputs.ndjson import LineEncoder, error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.monitor import Monitor
@@ -19,6 +19,7 @@ from lensport.service.service import Service
 from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
 
 NDJSON = "application/x-ndjson"
+_PIECE_BYTES = 2**17
 T = TypeVar("T")
 log = logging.getLogger("lensport")
 
@@ -29,32 +30,31 @@ class Analyze:
     ) -> None:
         self._service, self._settings, self._access = service, settings, access
         self._admission, self._monitor = admission, monitor
+        self._encoder = LineEncoder(service.bundle.prompter.vocabulary)
 
     def on_post(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
         self._admission.take()
         places = 1
         try:
-            planned = self._service.planner.plan(self._read(request, AnalyzeRequest))
-            while places < planned.plan.rows:
+            prepared = self._service.checker.prepare(self._read(request, AnalyzeRequest))
+            while places < prepared.request.slots:
                 self._admission.take(places)
                 places += 1
-            job = self._service.engine.submit(
-                planned.plan, request.env.get("waitress.client_disconnected", lambda: False)
-            )
+            job = self._service.submit(prepared, request.env.get("waitress.client_disconnected", lambda: False))
         except BaseException:
             self._admission.release(places)
             raise
         response.content_type = NDJSON
         # The second header tells nginx not to hold lines back.
         response.set_headers({"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"})
-        lines = self._service.lines.stream(planned, job, self._settings.heartbeat)
-        response.stream = _Stream(lines, partial(self._finish, request, job, places))
+        lines = self._encoder.stream(prepared, self._service.events(prepared, job, self._settings.heartbeat))
+        response.stream = _Stream(_in_pieces(lines, job), partial(self._finish, request, job, places))
 
     def on_post_tokenize(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
-        token_ids = self._service.planner.tokenize(self._read(request, TokenizeRequest).text)
-        response.text = f'{{"tokens":{self._service.lines.tokens(token_ids)}}}\n'
+        token_ids = self._service.checker.tokenize(self._read(request, TokenizeRequest).text)
+        response.data = b'{"tokens":%b}\n' % self._encoder.tokens(token_ids)
 
     def _read(self, request: falcon.Request, kind: type[T]) -> T:
         """JSON whatever the Content-Type says: curl's default would have Falcon read a form."""
@@ -67,7 +67,15 @@ class Analyze:
         job.cancel()
         self._admission.release(places)
         outcome = "disconnected" if left and outcome != "done" else outcome
-        self._monitor.finish(request, 200, outcome, prompt_tokens=len(job.plan.token_ids), positions=job.positions)
+        self._monitor.finish(request, 200, outcome, prompt_tokens=len(job.request.token_ids), positions=job.positions)
+
+
+def _in_pieces(lines: Iterator[bytes], job: Job) -> Generator[bytes, None, None]:
+    """One line can be megabytes, and a slow reader's way through it is progress too."""
+    for data in lines:
+        for start in range(0, len(data), _PIECE_BYTES):
+            yield data[start : start + _PIECE_BYTES]
+            job.note_progress()
 
 
 class _Stream:

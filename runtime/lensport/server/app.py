@@ -16,7 +16,7 @@ from lensport.server.analyze import NDJSON, Analyze, as_lensport_error
 from lensport.server.monitor import Monitor
 from lensport.server.settings import Settings, read_settings
 from lensport.server.status import Status
-from lensport.service.service import start_service
+from lensport.service.service import EngineOptions, start_service
 from lensport_schemas import routes
 
 _SECONDS_FOR_LAST_LINES = 3
@@ -27,15 +27,11 @@ log = logging.getLogger("lensport")
 class App(falcon.App[falcon.Request, falcon.Response]):
     def __init__(self, source: str | PathLike[str], settings: Settings) -> None:
         self.settings, self.access = settings, Access(settings.bearer_token())
-        self.service = service = start_service(
-            open_bundle(source, revision=settings.revision, digest=settings.digest),
-            settings,
-            provider=settings.provider,
-            threads=settings.threads,
-            screening=settings.screening,
-            max_running=settings.max_running,
-            stall_timeout=settings.stall_timeout,
-        )
+        bundle = open_bundle(source, revision=settings.revision, digest=settings.digest)
+        options = EngineOptions(**{name: getattr(settings, name) for name in EngineOptions.__dataclass_fields__})
+        self.service = service = start_service(bundle, settings, options)
+        for warning in service.warnings:
+            log.warning("Warning: %s", warning)
         self.admission = Admission(settings.max_running, settings.max_waiting)
         monitor = Monitor(service.engine, self.admission, self.access.check)
         cors: Any = falcon.CORSMiddleware(allow_origins=settings.cors_origin, expose_headers="Retry-After")

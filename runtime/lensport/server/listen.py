@@ -69,6 +69,10 @@ def create_server(app: App, listener: socket.socket) -> Any:
         # Nothing else frees a thread that is blocked on a reader who has stalled.
         timeout = (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * settings.stall_timeout))
         server.adj.socket_options = [*server.adj.socket_options, timeout]
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        # The kernel would hold megabytes for a slow reader, and its progress through those can't be seen.
+        unsent = (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        server.adj.socket_options = [*server.adj.socket_options, unsent]
     server.channel_class = _channel_class(app)
     logging.getLogger("waitress").setLevel(logging.ERROR)
     return server

@@ -73,10 +73,8 @@ class _EngineCounts(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        engine, readout = self._engine, self._engine.graphs.readout
+        engine, counts = self._engine, self._engine.runner.backend.readout.counts
         yield CounterMetricFamily("lensport_decoder_runs", "Prompt chunks and batched steps.", engine.steps)
         yield CounterMetricFamily("lensport_positions", "Positions read.", engine.positions)
-        yield CounterMetricFamily("lensport_screened_rows", "Rows sent through the int8 screen.", readout.screened_rows)
-        yield CounterMetricFamily(
-            "lensport_redone_rows", "Screened rows that were redone densely.", readout.redone_rows
-        )
+        yield CounterMetricFamily("lensport_screened_rows", "Rows sent through the screen.", counts.screened)
+        yield CounterMetricFamily("lensport_redone_rows", "Screened rows that were redone densely.", counts.redone)

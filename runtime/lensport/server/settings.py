@@ -18,6 +18,7 @@ _ORIGIN = r"https?://[^/\s]+"
 @dataclass(frozen=True, kw_only=True)
 class Settings(Limits):
     provider: Provider = "auto"
+    device_id: int = 0
     threads: int | None = None
     screening: bool = True
     revision: str | None = None

@@ -31,16 +31,16 @@ class Status:
         limits = {limit.name: getattr(settings, limit.name) for limit in fields(Limits)}
         serving = Serving(
             digest=bundle.digest,
-            provider=service.engine.graphs.device.provider,
-            limits=limits | {"max_context": service.planner.context},
+            provider=service.backend.device.provider,
+            path=service.backend.path,
+            limits=limits | {"max_context": service.checker.context},
         )
         self._manifest = replace(bundle.manifest, lensport=replace(bundle.manifest.lensport, serving=serving))
 
     def on_get_health(self, _request: falcon.Request, response: falcon.Response) -> None:
         if self._admission.closed:
             raise Unavailable("the server is shutting down")
-        if not self._service.engine.alive:
-            raise Unavailable("the engine has stopped")
+        self._service.engine.require_alive()
         response.data = encode(Health("ok", PROTOCOL, self._manifest.model.revision))
 
     def on_get_manifest(self, request: falcon.Request, response: falcon.Response) -> None:

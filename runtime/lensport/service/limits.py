@@ -21,3 +21,7 @@ class Limits:
         for name in Limits.__dataclass_fields__:
             if getattr(self, name) < (0 if name in ("max_pins", "max_interventions") else 1):
                 raise LensportError(f"{name} can't be {getattr(self, name)}")
+
+
+# A caller's own process needs no guarding, so only the model's context bounds a request.
+NO_LIMITS = Limits(**dict.fromkeys(Limits.__dataclass_fields__, 2**31))

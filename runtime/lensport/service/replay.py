@@ -1,82 +1,130 @@
-"""Replay PyTorch's golden values through the engine, to prove the numbers on this provider and machine."""
+"""Replay PyTorch's golden values through a back end, to prove its numbers on this provider and machine.
 
-from collections.abc import Iterable, Sequence
+The schedule is fixed, and holds what can go wrong in serving: slots that other tokens have used, prompts that share a
+step in chunks of unlike lengths, a slot that sits a step out, and a batch that shrinks past each bucket's edge.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from lensport.engine.engine import Engine
-from lensport.engine.job import EngineRequest, Job, lens_index
-from lensport.errors import LensportError
-from lensport_schemas.reports import GoldenCase
-from lensport_schemas.requests import MODES
+from lensport.backend.decoder import EDIT_ROWS, Edit
+from lensport.backend.readout import Reading, concatenated
+from lensport.bundle.folder import Bundle
+from lensport.engine.request import EngineRequest, all_columns
+from lensport.engine.runner import ModelRunner
+from lensport.engine.scheduler import Chunk
+from lensport.engine.sequence import Sequence
+from lensport.errors import LensportError, first_line
+from lensport_schemas.reports import Golden, GoldenCase
+
+_CHUNK_LENGTHS = (3, 1, 0, 2)
+_PROMPT_LENGTH = 6
 
 
 @dataclass(frozen=True, slots=True)
 class Replayed:
-    """`error` is the largest logit error over its row's standard deviation; infinite if the run failed."""
+    """Logit errors over their row's standard deviation: the largest, and the worst position's root mean square."""
 
     name: str
     error: float
+    rms_error: float
     failure: str | None = None
 
-
-def all_lenses(sites: int) -> list[int]:
-    """For each site, then each mode: the order of golden values."""
-    return [lens_index(site, mode, sites) for site in range(sites) for mode in MODES]
-
-
-def replay(engine: Engine, cases: Sequence[GoldenCase], *, together: bool = True) -> list[Replayed]:
-    """Each case with its pins, through the dense readout, and without, through the screen if there is one.
-
-    `together` submits all at once, so that their steps are batched.
-    """
-    sites = len(engine.bundle.sites)
-    jobs: Iterable[tuple[GoldenCase, Job]]
-    jobs = ((case, engine.submit(_plan(case, sites, pins))) for case in cases for pins in (case.pinned_token_ids, []))
-    return [_outcome(job, case, sites) for case, job in (list(jobs) if together else jobs)]
+    def fault(self, golden: Golden) -> str | None:
+        if self.failure is not None:
+            return self.failure
+        if not self.error <= golden.tolerance:
+            return f"logits are off by {self.error:.3g} standard deviations, over {golden.tolerance:.3g}"
+        if golden.rms_tolerance is not None and not self.rms_error <= golden.rms_tolerance:
+            off = f"{self.rms_error:.3g} standard deviations on average"
+            return f"logits are off by {off}, over {golden.rms_tolerance:.3g}"
+        return None
 
 
-def require_replay(engine: Engine) -> float:
-    """The short replay that doubles as a warm-up. Gives its error, or refuses wrong numbers."""
-    golden = engine.bundle.golden
-    worst = max(replay(engine, golden.cases[:1]), key=lambda result: result.error)
-    if worst.error > golden.tolerance:
-        cause = worst.failure or f"logits are off by {worst.error:.3g} standard deviations, over {golden.tolerance:.3g}"
-        raise LensportError(f"the replay of PyTorch's golden values failed on {engine.graphs.device.provider}: {cause}")
-    return worst.error
-
-
-def _plan(case: GoldenCase, sites: int, pins: list[int]) -> EngineRequest:
-    forced = tuple(case.token_ids[case.prompt_length :])
-    return EngineRequest(
-        token_ids=case.token_ids[: case.prompt_length],
-        lenses=tuple(dict.fromkeys(all_lenses(sites))),
-        max_new_tokens=len(forced),
-        top_k=len(case.positions[0].top_logits[0]),
-        pinned_ids=tuple(pins),
-        forced=forced,
-    )
-
-
-def _outcome(job: Job, case: GoldenCase, sites: int) -> Replayed:
-    kind = "top and pinned" if job.plan.pinned_ids else "top"
-    name = f"{kind} logits of {case.prompt_length} prompt tokens and {len(job.plan.forced)} steps"
+def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) -> list[Replayed]:
+    """The case in `slots` slots at once. One result is for its top logits alone, and one with its pins."""
+    columns = all_columns(len(bundle.sites))
+    sequences = [_sequence(bundle, case, slot) for slot in range(slots)]
+    readings: dict[Sequence, list[Reading]] = defaultdict(list)
+    failure = None
     try:
-        return Replayed(name, _error(job, case, sites))
-    except LensportError as failure:
-        return Replayed(name, np.inf, str(failure))
+        _leave_traces(runner, case, slots)
+        for chunks in _schedule(sequences):
+            _run(runner, chunks, readings)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        failure = first_line(error)
+    for slot in range(slots):
+        runner.backend.decoder.release(slot)
+    results = []
+    for kind, pinned in (("top", False), ("top and pinned", True)):
+        name = f"{kind} logits of {len(case.token_ids)} tokens, in a batch of {slots}"
+        chosen = [each for each in sequences if bool(each.request.pinned_ids) == pinned and not failure]
+        errors = [e for each in chosen for e in _errors(each.request, concatenated(readings[each]), case, columns)]
+        largest = max((float(error.max()) for error in errors), default=np.inf)
+        rms = max((float(np.sqrt(np.mean(error**2))) for error in errors), default=np.inf)
+        results.append(Replayed(name, largest, rms, failure))
+    return results
 
 
-def _error(job: Job, case: GoldenCase, sites: int) -> float:
-    readings = [part.reading for part in job.results() if part is not None and part.reading is not None]
-    top = np.concatenate([reading.logits for reading in readings])
-    pinned = np.concatenate([reading.pinned_logits for reading in readings])
-    order = np.array([job.plan.lenses.index(lens) for lens in all_lenses(sites)])
-    errors = []
-    for golden in case.positions:
-        rows, spread = golden.position * len(job.plan.lenses) + order, np.array(golden.spread)[:, None]
-        errors.append(np.abs(top[rows] - golden.top_logits) / spread)
-        if job.plan.pinned_ids:
-            errors.append(np.abs(pinned[rows] - golden.pinned_logits) / spread)
-    return float(np.nan_to_num(np.concatenate(errors, axis=None), nan=np.inf, posinf=np.inf).max())
+def _sequence(bundle: Bundle, case: GoldenCase, slot: int) -> Sequence:
+    """Higher slots end sooner. Slot 1 has the pins, and slot 2 an edit that changes nothing."""
+    length = len(case.token_ids)
+    length = length if slot < 2 else max(min(length, _PROMPT_LENGTH), length - 2 * slot.bit_length())
+    nothing = Edit(0, np.zeros((EDIT_ROWS, bundle.width), np.float32), None, needs_twin=False)
+    request = EngineRequest(
+        token_ids=case.token_ids[: min(length, _PROMPT_LENGTH) if slot == 2 else length],
+        columns=tuple(dict.fromkeys(all_columns(len(bundle.sites)))),
+        top_k=len(case.positions[0].top_logits[0]),
+        pinned_ids=tuple(case.pinned_token_ids) if slot == 1 else (),
+        edits=(nothing,) if slot == 2 else (),
+        read_positions=np.array([golden.position for golden in case.positions]),
+    )
+    return Sequence(request, slots=(slot,))
+
+
+def _leave_traces(runner: ModelRunner, case: GoldenCase, slots: int) -> None:
+    request = EngineRequest(token_ids=case.token_ids[:-4:-1], columns=())
+    _run(runner, [Chunk(Sequence(request, slots=(slot,)), len(request.token_ids)) for slot in range(slots)], {})
+    for slot in range(slots):
+        runner.backend.decoder.release(slot)
+
+
+def _schedule(sequences: list[Sequence]) -> Iterator[list[Chunk]]:
+    """Ragged chunks up to the prompt's end, then a token at a time."""
+    turn = 0
+    while reading := [each for each in sequences if each.pending and each.computed < _PROMPT_LENGTH]:
+        lengths = [_CHUNK_LENGTHS[(each.slots[0] + turn) % len(_CHUNK_LENGTHS)] for each in reading]
+        yield [
+            Chunk(each, min(length, each.pending, _PROMPT_LENGTH - each.computed))
+            for each, length in zip(reading, lengths, strict=True)
+            if length
+        ]
+        turn += 1
+    while stepping := [each for each in sequences if each.pending]:
+        yield [Chunk(each, 1) for each in stepping]
+
+
+def _run(runner: ModelRunner, chunks: list[Chunk], readings: dict[Sequence, list[Reading]]) -> None:
+    for batch in runner.batches(chunks):
+        for chunk, outcome in zip(batch, runner.step(batch), strict=True):
+            if isinstance(outcome, LensportError):
+                raise outcome
+            for result in outcome:
+                if result.reading is not None:
+                    readings[chunk.sequence].append(result.reading)
+
+
+def _errors(request: EngineRequest, reading: Reading, case: GoldenCase, columns: list[int]) -> Iterator[np.ndarray]:
+    """For each golden position that the request reached."""
+    order = np.array([request.columns.index(column) for column in columns])
+    for index, golden in enumerate(each for each in case.positions if each.position < len(request.token_ids)):
+        rows = index * len(request.columns) + order
+        gaps = [reading.logits[rows] - golden.top_logits]
+        if request.pinned_ids:
+            gaps.append(reading.pinned_logits[rows] - golden.pinned_logits)
+        yield np.nan_to_num(
+            np.abs(np.concatenate(gaps, 1)) / np.array(golden.spread)[:, None], nan=np.inf, posinf=np.inf
+        )

@@ -1,13 +1,14 @@
-"""Check a request against a bundle and its limits, once, and turn it into the engine's plan."""
+"""Check a request against a bundle and its limits, once, and turn it into the engine's."""
 
 import math
 import secrets
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 
+from lensport.backend.decoder import Edit
 from lensport.bundle.folder import Bundle
-from lensport.engine.edits import Edit, edits_of
-from lensport.engine.job import EngineRequest, lens_index
+from lensport.engine.edits import edits_of
+from lensport.engine.request import EngineRequest, column_of
 from lensport.errors import InvalidRequest, UnsupportedSite, brief
 from lensport.service.limits import Limits
 from lensport_schemas.requests import AnalyzeRequest, Intervention, Mode, Steer, Swap
@@ -16,22 +17,29 @@ _STRONGEST_STEER = 1e6
 
 
 @dataclass(frozen=True, slots=True)
-class PreparedRequest:
-    """`cells` has an entry for each result of a token line: its site, its mode, and its place in `plan.lenses`."""
+class Cell:
+    """One result of a token line. `column` is its place in the engine request's columns."""
 
-    plan: EngineRequest
+    site: str
+    mode: Mode
+    column: int
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedRequest:
+    request: EngineRequest
     sites: list[str]
     modes: list[Mode]
-    cells: list[tuple[str, Mode, int]]
+    cells: list[Cell]
 
 
 class RequestChecker:
-    def __init__(self, bundle: Bundle, limits: Limits) -> None:
+    def __init__(self, bundle: Bundle, limits: Limits, context: int) -> None:
         self._bundle, self._limits = bundle, limits
         self._site_index = {site: index for index, site in enumerate(bundle.sites)}
-        self.context = min(limits.max_context, bundle.manifest.lensport.context_length)
+        self.context = context
 
-    def plan(self, request: AnalyzeRequest) -> PreparedRequest:
+    def prepare(self, request: AnalyzeRequest) -> PreparedRequest:
         limits, pins, interventions = (
             self._limits,
             request.pinned_token_ids or [],
@@ -46,11 +54,11 @@ class RequestChecker:
         self._require_real(pins, "pinned_token_ids")
         sites = self._bundle.sites if request.sites is None else self._known_sites(request.sites)
         modes, token_ids = list(dict.fromkeys(request.modes)), self._token_ids(request)
-        wanted = [(s, m, lens_index(self._site_index[s], m, len(self._site_index))) for s in sites for m in modes]
-        lenses = tuple(dict.fromkeys(lens for _, _, lens in wanted))
-        plan = EngineRequest(
+        wanted = [(s, m, column_of(self._site_index[s], m, len(self._site_index))) for s in sites for m in modes]
+        columns = tuple(dict.fromkeys(column for _, _, column in wanted))
+        checked = EngineRequest(
             token_ids=token_ids,
-            lenses=lenses,
+            columns=columns,
             max_new_tokens=min(request.max_new_tokens, self.context - len(token_ids)),
             top_k=request.top_k,
             words_only=request.filter_non_word_tokens,
@@ -60,7 +68,8 @@ class RequestChecker:
             seed=secrets.randbits(32) if request.seed is None else request.seed,
             edits=tuple(edit for intervention in interventions for edit in self._edits(intervention)),
         )
-        return PreparedRequest(plan, sites, modes, [(site, mode, lenses.index(lens)) for site, mode, lens in wanted])
+        cells = [Cell(site, mode, columns.index(column)) for site, mode, column in wanted]
+        return PreparedRequest(checked, sites, modes, cells)
 
     def tokenize(self, text: str) -> list[int]:
         return self._usable(self._bundle.prompter.text_ids(text, self.context), "text")

@@ -1,45 +1,100 @@
 """A bundle that is ready to answer: the one path that the server, the command line and Python all take."""
 
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 from lensport.backend import heap
 from lensport.backend.device import Provider
-from lensport.backend.loading import load_graphs
+from lensport.backend.loading import Backend, open_device
 from lensport.bundle.folder import Bundle
 from lensport.engine.engine import Engine
-from lensport.outputs.ndjson import Lines
+from lensport.engine.job import Job
+from lensport.engine.request import ResultChunk
+from lensport.engine.runner import ModelRunner
+from lensport.engine.scheduler import SPARE_SLOTS
 from lensport.service.limits import Limits
-from lensport.service.replay import require_replay
-from lensport.service.requests import RequestChecker
+from lensport.service.requests import PreparedRequest, RequestChecker
+from lensport.service.startup import Proven, load_proven
+from lensport_schemas.messages import PROTOCOL, Done, Meta
+
+# None stands for a stretch of silence.
+Event = Meta | ResultChunk | Done | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    provider: Provider = "auto"
+    device_id: int = 0
+    threads: int | None = None
+    screening: bool = True
+    max_running: int = 8
+    stall_timeout: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Service:
     bundle: Bundle
     engine: Engine
-    planner: RequestChecker
-    lines: Lines
-    replay_error: float
+    checker: RequestChecker
+    proven: Proven
+    warnings: list[str]
+
+    @property
+    def backend(self) -> Backend:
+        return self.proven.runner.backend
+
+    def submit(self, prepared: PreparedRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
+        return self.engine.submit(prepared.request, reader_left)
+
+    def events(
+        self, prepared: PreparedRequest, job: Job, patience: float | None = None
+    ) -> Generator[Event, None, None]:
+        """`Meta`, the results as arrays, then `Done`. An error is raised, and closing it cancels the job."""
+        prompt_length, token_ids = len(prepared.request.token_ids), []
+        try:
+            yield self._meta(prepared)
+            for chunk in job.results(patience):
+                token_ids += chunk.token_ids if chunk else []
+                yield chunk
+        finally:
+            job.cancel()
+        generated = token_ids[prompt_length : -1 if job.finish_reason == "stop" else None]
+        yield Done(
+            len(token_ids), prompt_length, self.bundle.prompter.vocabulary.text_of(*generated), job.finish_reason
+        )
+
+    def _meta(self, prepared: PreparedRequest) -> Meta:
+        request, manifest = prepared.request, self.bundle.manifest
+        return Meta(
+            protocol=PROTOCOL,
+            model_repo=manifest.model.repo_id,
+            model_revision=manifest.model.revision,
+            modes=prepared.modes,
+            sites=prepared.sites,
+            vocab_size=manifest.tokenizer.vocabulary_size,
+            prompt_length=len(request.token_ids),
+            max_new_tokens=request.max_new_tokens,
+            seed=request.seed if request.temperature > 0 else None,
+        )
 
 
-def start_service(
-    bundle: Bundle,
-    limits: Limits,
-    *,
-    provider: Provider,
-    threads: int | None,
-    screening: bool,
-    max_running: int,
-    stall_timeout: float | None = None,
-) -> Service:
+def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Service:
     """Refuses to start if the bundle's golden values don't replay here."""
-    graphs = load_graphs(bundle, provider, threads=threads, screening=screening)
-    engine = Engine(bundle, graphs, max_running=max_running, stall_timeout=stall_timeout)
-    try:
-        service = Service(bundle, engine, RequestChecker(bundle, limits), Lines(bundle), require_replay(engine))
-    except BaseException:
-        engine.close()
-        raise
+    context = min(limits.max_context, bundle.manifest.lensport.context_length)
+    proven: list[Proven] = []
+
+    def load() -> ModelRunner:
+        device = open_device(bundle, options.provider, threads=options.threads, device_id=options.device_id)
+        slots = options.max_running + SPARE_SLOTS
+        proven.append(load_proven(bundle, device, screening=options.screening, slots=slots, context=context))
+        return proven[0].runner
+
+    engine = Engine(load, max_running=options.max_running, stall_timeout=options.stall_timeout)
     # Loading frees tens of megabytes that would otherwise stay resident.
     heap.return_freed_memory()
-    return service
+    room, warnings = engine.runner.backend.cache_size.context, []
+    if proven[0].unexpected:
+        warnings.append(f"the fast path failed, so the slower portable decoder is used: {proven[0].fallback}")
+    if room < context:
+        warnings.append(f"the GPU's free memory holds a context of {room} tokens, not {context}")
+    return Service(bundle, engine, RequestChecker(bundle, limits, min(context, room)), proven[0], warnings)

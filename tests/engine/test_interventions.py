@@ -3,13 +3,12 @@
 import msgspec
 import numpy as np
 import pytest
-import torch
 
-import lensport
 from tests.support.bundles import engine_of
 from tests.support.commands import messages_of
 from tests.support.hosting import Gate
-from tests.support.oracle import assert_matches, tokens_of
+from tests.support.oracle import Oracle, assert_matches, hook_for, tokens_of
+from tests.support.paths import open_on, tolerance_of
 
 PROMPT, NEW = "Edit this stream, please.", 6
 FIRST, SECOND, LAST = "block.000.post", "block.001.post", "block.002.post"
@@ -23,31 +22,6 @@ CASES = {
     "at positions": [STEER | {"positions": [0, 7, 17]}, SWAP | {"positions": [3, 16, 900]}],
     "in order": [STEER, ABLATE | {"token_id": 400}, SWAP, STEER | {"strength": -0.2}],
 }
-
-
-def hook_for(oracle, interventions, ids):
-    head, clean = oracle.model.get_output_embeddings().weight[: oracle.real], oracle.residuals(ids)
-
-    def direction(block, token_id):
-        v = oracle.lens[f"transport.{block:04d}"].T @ (head[token_id] - head.mean(0))
-        return v / v.norm()
-
-    def edit(block, h):
-        for each in (each for each in interventions if f"block.{block:03d}.post" in each["sites"]):
-            v = direction(block, each["token_id"])
-            if each["kind"] == "steer":
-                edited = h + each["strength"] * h.norm(dim=1, keepdim=True) * v
-            elif each["kind"] == "ablate":
-                edited = h - torch.outer(h @ v, v)
-            else:
-                pair = torch.stack([v, direction(block, each["with_token_id"])], 1)
-                read = torch.linalg.pinv(pair).T
-                edited = h + ((clean[block] @ read).flip(1) - h @ read) @ pair.T
-            where = torch.tensor([p in each.get("positions", range(1, len(h))) for p in range(len(h))])
-            h = torch.where(where[:, None], edited, h)
-        return h
-
-    return edit
 
 
 def assert_edited(oracle, messages, interventions):
@@ -64,9 +38,10 @@ def test_an_intervention_matches_hooks_through_prompt_and_generation(case, serve
         assert_matches(oracle, messages)
 
 
-def test_edited_and_unedited_requests_share_a_batch(bundle, oracle):
+@pytest.mark.parametrize("path", ["fused", "portable"])
+def test_edited_and_unedited_requests_share_a_batch(path, bundle, oracle):
     cases = [[], *CASES.values(), []]
-    with lensport.open(bundle) as lens:
+    with open_on(path, bundle) as lens:
         gate = Gate(engine_of(lens))
         analyses = [lens.analyze(PROMPT, max_new_tokens=NEW, interventions=case) for case in cases]
         gate.open()
@@ -74,6 +49,15 @@ def test_edited_and_unedited_requests_share_a_batch(bundle, oracle):
             assert_edited(oracle, msgspec.to_builtins(list(analysis)), case)
         assert max(gate.batches) >= 7
         assert_edited(oracle, messages_of(lens, PROMPT, max_new_tokens=NEW), [])
+
+
+def test_edits_on_the_gpus_path_match_hooks(model, bundle_of):
+    bundle, case = bundle_of("qwen3", "--dtype", "float16"), CASES["in order"]
+    with open_on("gpu", bundle) as lens:
+        messages = messages_of(lens, PROMPT, max_new_tokens=NEW, interventions=case)
+    oracle = Oracle(model, bundle)
+    edit = hook_for(oracle, case, [token["id"] for token in tokens_of(messages)])
+    assert_matches(oracle, messages, tolerance_of(bundle), edit=edit)
 
 
 def test_activations_show_the_edited_stream(lens, oracle):

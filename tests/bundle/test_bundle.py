@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import lensport
-from tests.support.bundles import engine_of, manifest_of
+from tests.support.bundles import backend_of, manifest_of
 from tests.support.commands import attempt, refusal
 from tests.support.hub import COMMIT, mock_hub
 
@@ -32,7 +32,7 @@ def refused(folder, *options):
 
 def test_any_damaged_truncated_or_missing_file_is_named(scratch_bundle):
     paths = [path for path in scratch_bundle.rglob("*") if path.is_file()]
-    assert len(paths) == 17
+    assert len(paths) == 20
     for path in paths:
         whole, middle = path.read_bytes(), path.stat().st_size // 2
         for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle]):
@@ -100,4 +100,4 @@ def test_a_released_format_still_opens_and_gives_its_golden_values(folder):
     with lensport.open(folder) as lens:
         grid = lens.analyze(chat=[{"role": "user", "content": "Hi"}], max_new_tokens=2, interventions=[edit]).collect()
         assert "".join(token.text for token in grid.tokens).startswith("<s><user>Hi</s>\n<assistant>")
-        assert engine_of(lens).graphs.screening
+        assert backend_of(lens).screening

@@ -1,0 +1,111 @@
+"""One decoder graph from a trace: each placeholder becomes its layer's nodes, and the rest is copied.
+
+In 16 bits, products and attention run in that precision, and all arithmetic between them stays float32.
+"""
+
+from collections import defaultdict
+
+import onnx_ir as ir
+from torch import Tensor, nn
+
+from lensport.bundle import layout
+from lensport.bundle.layout import FusedVariant
+from lensport_exporter.builder import MOVING, GraphBuilder, Value, is_half
+from lensport_exporter.graphs.sites import Sites
+from lensport_exporter.graphs.trace import DOMAIN, Trace
+from lensport_exporter.layers.attention import attention_nodes
+from lensport_exporter.layers.linear import linear_nodes
+from lensport_exporter.layers.norm import norm_node
+from lensport_exporter.layers.state import Stream
+from lensport_exporter.layers.weights import WeightStore
+from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.model.structure import ModelStructure
+from lensport_schemas.recipe import Precision
+
+_LARGEST_INLINE = 1024
+
+
+class Lowering:
+    def __init__(
+        self,
+        trace: Trace,
+        structure: ModelStructure,
+        lens: JacobianLens,
+        weights: WeightStore,
+        variant: FusedVariant | None,
+        dtype: Precision,
+    ) -> None:
+        self.graph = GraphBuilder("decoder")
+        self.stream = Stream(self.graph, variant, dtype)
+        self._trace, self._structure, self._weights = trace, structure, weights
+        self._sites = Sites(self.stream, lens, structure.width)
+        self._values = dict(zip(trace.inputs, (self.stream.token_ids, self.stream.positions), strict=True))
+        self._linears, self._norms = list(structure.linears.values()), list(structure.norms.values())
+        self._tables = {m.weight.data_ptr() for m in structure.model.modules() if isinstance(m, nn.Embedding)}
+        self._linears_by_input: dict[Value | None, list[ir.Node]] = defaultdict(list)
+        for node in trace.nodes:
+            if (node.domain, node.op_type) == (DOMAIN, "Linear"):
+                self._linears_by_input[node.inputs[0]].append(node)
+        for node in trace.nodes:
+            if node.outputs[0] not in self._values:
+                self._lower(node)
+        self._sites.finish()
+
+    def _lower(self, node: ir.Node) -> None:
+        if node.domain != DOMAIN:
+            self._values.update(zip(node.outputs, self._copy(node), strict=True))
+            return
+        if node.op_type == "Linear":
+            self._lower_linears(self._linears_by_input[node.inputs[0]])
+            return
+        index = node.attributes["index"].as_int()
+        if node.op_type == "Norm":
+            output = norm_node(self.graph, self._wide(node.inputs[0]), self._norms[index])
+        elif node.op_type == "Attention":
+            output = attention_nodes(
+                self.stream, index, self._structure.attention[index], *map(self._value, node.inputs)
+            )
+        else:
+            output = self._sites.visit(index, self._wide(node.inputs[0]))
+        self._values[node.outputs[0]] = output
+
+    def _lower_linears(self, nodes: list[ir.Node]) -> None:
+        """Layers that read the same value, such as Q, K and V, become one product."""
+        indices = [node.attributes["index"].as_int() for node in nodes]
+        name, layers = "linear." + "+".join(map(str, indices)), [self._linears[index] for index in indices]
+        parts = linear_nodes(self.stream, self._weights, name, layers, self._value(nodes[0].inputs[0]))
+        self._values.update(zip((node.outputs[0] for node in nodes), parts, strict=True))
+
+    def _copy(self, node: ir.Node) -> list[Value]:
+        graph, source = self.graph, node.inputs[0] if node.inputs else None
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        table = self._trace.tensors.get(source) if node.op_type == "Gather" else None
+        if table is not None and table.data_ptr() in self._tables:
+            return [graph.Gather(self._table(source, table), self._value(node.inputs[1]), **attributes)]
+        if self.stream.variant and (axis := self._trace.swapped_token_axis(node)):
+            # That axis has length 1 here, so no value moves, and no kernel need run.
+            return [graph.Unsqueeze(graph.Squeeze(self._value(source), [axis]), [3 - axis])]
+        read = self._value if node.op_type in MOVING or node.op_type == "Shape" else self._wide
+        operands = [None if each is None else read(each) for each in node.inputs]
+        return graph.node(node.op_type, *operands, outputs=len(node.outputs), **attributes)
+
+    def _table(self, traced: Value | None, table: Tensor) -> Value:
+        if table.data_ptr() == self._structure.model.get_input_embeddings().weight.data_ptr():
+            return self.graph.external(layout.EMBEDDING_KEY, self._weights.dtype)
+        assert traced is not None
+        return self._weights.matrix(self.graph, str(traced.name), tuple(table.shape), lambda: table)
+
+    def _value(self, traced: Value | None) -> Value:
+        """In whichever precision it was made."""
+        assert traced is not None
+        if traced not in self._values:
+            array = self._trace.tensors[traced].numpy()
+            if array.size <= _LARGEST_INLINE:
+                self._values[traced] = self.graph.constant(array)
+            else:
+                self._values[traced] = self._weights.exact(self.graph, str(traced.name), array)
+        return self._values[traced]
+
+    def _wide(self, traced: Value | None) -> Value:
+        value = self._value(traced)
+        return self.graph.converted(value, "float32") if is_half(value) else value

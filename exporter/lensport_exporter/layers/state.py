@@ -1,0 +1,75 @@
+"""What a layer that mixes tokens sees of the decoder around it: how tokens are laid out, and where state is kept."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from lensport.bundle.layout import FusedVariant
+from lensport_exporter.builder import INT32, INT64, KINDS, GraphBuilder, Value
+from lensport_schemas.manifest import State
+from lensport_schemas.recipe import Precision
+
+
+class Stream:
+    """The portable decoder, whose `variant` is None, runs on `[batch, tokens]`.
+
+    A fused one runs on `[tokens, 1]`: all its sequences' tokens, one after another. Its `step` variant has one token
+    for each cache slot. Products and attention are in `dtype`.
+    """
+
+    def __init__(self, graph: GraphBuilder, variant: FusedVariant | None, dtype: Precision) -> None:
+        self.graph, self.variant, self.dtype = graph, variant, dtype
+        self.axes: list[int | str] = ["batch", "tokens"] if variant is None else ["tokens", 1]
+        self.token_ids = graph.input("token_ids", INT64, self.axes)
+        self.positions = graph.input("positions", INT64, self.axes)
+        self.states: list[State] = []
+        self.masks: dict[int | None, Value] = {}
+
+    def state(self, name: str, shape: Sequence[int | str], dtype: Precision) -> Value:
+        self.states.append(State(name, f"{name}.next", list(shape), dtype))
+        return self.graph.input(name, KINDS[dtype], shape)
+
+    def update(self, name: str, value: Value) -> None:
+        state = next(state for state in self.states if state.input == name)
+        self.graph.output(state.output, value, KINDS[state.dtype], state.shape)
+
+    @cached_property
+    def starts(self) -> Value:
+        """`[batch]`: each row's first position, in the portable decoder."""
+        return self.graph.Gather(self.positions, 0, axis=1)
+
+    @cached_property
+    def ends(self) -> Value:
+        return self.graph.Add(self.graph.Gather(self.positions, -1, axis=1), 1)
+
+    @cached_property
+    def counts(self) -> Value:
+        """How many of a fused step's tokens each slot has."""
+        return self.graph.input("counts", INT32, ["batch"])
+
+    @cached_property
+    def last_positions(self) -> Value:
+        return self.graph.input("last_positions", INT32, ["batch"])
+
+    @cached_property
+    def longest(self) -> Value:
+        """A bound on every slot's length."""
+        return self.graph.input("longest", INT32, [])
+
+    def padded(self, x: Value, width: int) -> Value:
+        """Packed tokens as `[slots, longest chunk, width]`."""
+        if self.variant == "step":
+            return self.graph.Reshape(x, [-1, 1, width])
+        return self.graph.Gather(self.graph.Reshape(x, [-1, width]), self._padding)
+
+    def packed(self, x: Value, width: int) -> Value:
+        """The way back, to `[tokens, width]`."""
+        rows = self.graph.Reshape(x, [-1, width])
+        return rows if self.variant == "step" else self.graph.Gather(rows, self._packing)
+
+    @cached_property
+    def _padding(self) -> Value:
+        return self.graph.input("padding", INT64, ["batch", "chunk"])
+
+    @cached_property
+    def _packing(self) -> Value:
+        return self.graph.input("packing", INT64, ["tokens"])

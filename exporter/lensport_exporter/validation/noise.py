@@ -1,0 +1,87 @@
+"""Tolerances, from how far rounding alone moves PyTorch's own results."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lensport.errors import LensportError
+from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.model.loaded import LoadedModel
+from lensport_exporter.validation.check import check, rounded
+from lensport_exporter.validation.golden import golden_pins, golden_values
+from lensport_exporter.validation.reference import Reference, deviation, lens_logits, relative_error
+from lensport_schemas.recipe import Precision
+from lensport_schemas.reports import Check
+
+_FLOOR, _RMS_FLOOR = 2e-3, 1e-3
+# Two roundings of one computation differ by up to twice the noise, and other text may be noisier than the probe.
+_MARGIN = 8
+# A 16-bit error is the sum of many roundings, so it varies less. A mean over hundreds of logits varies least.
+_HALF_MARGIN, _RMS_MARGIN = 4, 3
+# Past this, the replay's tolerance would let through a graph that is slightly wrong.
+_MOST_RMS_NOISE = 0.05
+_FLOAT16_MAX = 65504.0
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerances:
+    """The largest logit error, a position's root mean square of them, and the residuals' relative error."""
+
+    logits: float
+    rms: float
+    residuals: float
+
+
+@dataclass(frozen=True, slots=True)
+class Noise:
+    """`exact` is for float32 arithmetic on the stored weights, and `stored` for all of a dtype's rounding."""
+
+    exact: Tolerances
+    stored: Tolerances
+    checks: list[Check]
+
+
+def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference, dtype: Precision) -> Noise:
+    single = _errors(loaded, lens, reference, reference.exact, "float32")
+    checks = [_checked("float32_noise", single, "this model is too sensitive to rounding to be validated")]
+    exact = _tolerances(single, _MARGIN, Tolerances(_FLOOR, _RMS_FLOOR, _FLOOR))
+    if reference.half is None:
+        return Noise(exact, exact, checks)
+    if dtype == "float16" and reference.half_peak > _FLOAT16_MAX:
+        raise LensportError("this model's activations overflow float16 in PyTorch; export it as bfloat16 or float32")
+    half = _errors(loaded, lens, reference, reference.half, dtype)
+    checks.append(_checked(f"{dtype}_agreement", half, "export it as float32", largest_value=reference.half_peak))
+    return Noise(exact, _tolerances(half, _HALF_MARGIN, exact), checks)
+
+
+def _errors(
+    loaded: LoadedModel, lens: JacobianLens, reference: Reference, other: Tensor, dtype: Precision
+) -> Tolerances:
+    """Of `other` `[blocks, positions, width]`, read through a head that is rounded to `dtype`."""
+    structure, real = loaded.structure, torch.from_numpy(loaded.text.prompter.vocabulary.real)
+    single, pins = reference.residuals[:, reference.positions], golden_pins(loaded, reference)
+    largest = rms = 0.0
+    for ours, theirs in zip(other.unbind(1), single.unbind(1), strict=True):
+        moved, original = lens_logits(structure, lens, ours, dtype), lens_logits(structure, lens, theirs)
+        largest = max(largest, deviation(moved[:, real], original[:, real]))
+        gaps = torch.cat(golden_values(moved, real, pins), 1) - torch.cat(golden_values(original, real, pins), 1)
+        scaled = gaps / original[:, real].std(-1, keepdim=True).clamp(min=1e-30)
+        rms = max(rms, float(scaled.square().mean().sqrt().nan_to_num(torch.inf, torch.inf)))
+    return Tolerances(largest, rms, relative_error(other, single))
+
+
+def _checked(name: str, errors: Tolerances, remedy: str, **context: float) -> Check:
+    if errors.rms > _MOST_RMS_NOISE:
+        moved = f"moves this model's logits by {errors.rms:.2g} standard deviations on average"
+        raise LensportError(f"{name.partition('_')[0]} {moved}, over the limit of {_MOST_RMS_NOISE}; {remedy}")
+    measured = {"logit_error": errors.logits, "residual_error": errors.residuals}
+    return check(name, _MOST_RMS_NOISE, {"rms_logit_error": errors.rms}, **measured, **context)
+
+
+def _tolerances(errors: Tolerances, margin: float, floor: Tolerances) -> Tolerances:
+    return Tolerances(
+        logits=rounded(max(floor.logits, margin * errors.logits), 2),
+        rms=rounded(max(floor.rms, _RMS_MARGIN * errors.rms), 2),
+        residuals=rounded(max(floor.residuals, margin * errors.residuals), 2),
+    )

@@ -1,0 +1,74 @@
+"""Hold the 16-bit readout to the float32 one, on the same rows and the same device.
+
+Golden values can't do that: a 16-bit decoder's rounding is far larger than what a readout may add to it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lensport.backend.buffers import Floats
+from lensport.backend.dense_readout import DenseReadout
+from lensport.backend.half_readout import HalfReadout
+from lensport.backend.memory import Memory
+from lensport.backend.readout import Query, Reading
+from lensport.backend.sampling import Draw, uniform_table
+from lensport.bundle.folder import Bundle
+from lensport.errors import LensportError
+
+_ROWS, _TOP_K, _DRAWS = 16, 8, 4
+# In standard deviations of the row. One bfloat16 product alone is off by more than 0.005.
+_TOLERANCE = 1e-3
+
+
+def require_agreement(readout: HalfReadout, dense: DenseReadout, bundle: Bundle, memory: Memory) -> None:
+    """Each shape is captured on one set of rows and replayed on another, so a graph that froze its inputs fails."""
+    vectors = memory.upload(np.random.default_rng(0).standard_normal((2 * _ROWS, bundle.width), np.float32))
+    pins, table = (
+        tuple(bundle.golden.cases[0].pinned_token_ids),
+        uniform_table(bundle.manifest.lensport.text.embedding_rows),
+    )
+    for index, rows in enumerate(np.arange(2 * _ROWS).reshape(2, -1)):
+        logits = dense.logits(vectors, rows)
+        real = logits[:, np.isfinite(logits[0])]
+        slack = _TOLERANCE * real.std(1, keepdims=True) + 1e-5 * np.abs(real).max(1, keepdims=True)
+        draws = [Draw(0.5 * (1 + row), row, index) for row in range(_DRAWS)]
+        sampling = [Query(rows[row : row + 1], 1, draw=draw) for row, draw in enumerate(draws)]
+        plain = Query(rows, _TOP_K)
+        for query in (plain, replace(plain, words_only=True), replace(plain, pinned_ids=pins, normalize=True)):
+            ours, *sampled = readout.read(vectors, [query, *sampling], replay=True)
+            (theirs,) = dense.read(vectors, [query])
+            checks = _compare(ours, theirs, query, logits, slack)
+            checks["samples"] = all(
+                _is_sample(int(reading.ids[0, 0]), logits[row], draw, table, float(slack[row, 0]))
+                for row, (reading, draw) in enumerate(zip(sampled, draws, strict=True))
+            )
+            if wrong := [name for name, agrees in checks.items() if not agrees]:
+                raise LensportError(f"the 16-bit readout's {wrong[0]} are not those of float32")
+
+
+def _compare(ours: Reading, theirs: Reading, query: Query, logits: Floats, slack: Floats) -> dict[str, bool]:
+    """Tokens and ranks may differ only by near ties."""
+
+    def close(first: Floats, second: Floats) -> bool:
+        return bool(np.isclose(first, second, rtol=0, atol=slack).all())
+
+    shown = np.isfinite(theirs.logits)
+    at_our_ids = np.take_along_axis(logits, ours.ids.clip(0, logits.shape[1] - 1), 1)
+    checks = {
+        "top logits": close(ours.logits, theirs.logits),
+        "top tokens": close(np.where(shown, at_our_ids, -np.inf), theirs.logits),
+        "pinned logits": close(ours.pinned_logits, theirs.pinned_logits),
+    }
+    for pin, ranks in zip(query.pinned_ids, ours.pinned_ranks.T, strict=True):
+        surely_ahead, maybe_ahead = ((logits > logits[:, [pin]] + margin).sum(1) for margin in (slack, -slack))
+        checks[f"ranks of token {pin}"] = bool(((surely_ahead < ranks) & (ranks <= maybe_ahead)).all())
+    if ours.log_normalizers is not None and theirs.log_normalizers is not None:
+        checks["normalizers"] = close(ours.log_normalizers[:, None], theirs.log_normalizers[:, None])
+    return checks
+
+
+def _is_sample(token_id: int, logits: Floats, draw: Draw, table: np.ndarray, slack: float) -> bool:
+    uniform = sum(table[offset : offset + len(logits)] for offset in draw.offsets()) % 1
+    perturbed = logits - draw.temperature * np.log(-np.log(uniform))
+    return 0 <= token_id < len(logits) and bool(perturbed[token_id] >= perturbed.max() - slack)

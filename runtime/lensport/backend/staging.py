@@ -1,0 +1,52 @@
+"""Several small tensors that cross between the host and the device in one copy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lensport.backend.buffers import Buffer, power_of_two, round_up
+from lensport.backend.memory import Memory
+
+Spec = tuple[np.dtype[Any], tuple[int, ...]]
+_BYTE = np.dtype(np.uint8)
+_ALIGNMENT = 256
+_FIRST_SIZE = 2**20
+
+
+class Staging:
+    """The same shapes get the same addresses, as a CUDA graph needs. Each use overwrites the one before."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._block = memory.zeros((_FIRST_SIZE,), _BYTE)
+        self._used = 0
+        self._uploaded = b""
+
+    def reserve(self, specs: Mapping[str, Spec]) -> dict[str, Buffer]:
+        sizes = [round_up(self._block.part(0, *spec).nbytes, _ALIGNMENT) for spec in specs.values()]
+        self._used = sum(sizes)
+        if self._used > self._block.nbytes:
+            self._block, self._uploaded = self._memory.zeros((power_of_two(self._used),), _BYTE), b""
+        buffers, offset = {}, 0
+        for (name, spec), size in zip(specs.items(), sizes, strict=True):
+            buffers[name] = self._block.part(offset, *spec)
+            offset += size
+        return buffers
+
+    def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Buffer]:
+        buffers = self.reserve({name: (array.dtype, array.shape) for name, array in arrays.items()})
+        packed = b"".join(array.tobytes().ljust(round_up(array.nbytes, _ALIGNMENT), b"\0") for array in arrays.values())
+        if packed != self._uploaded:
+            self._memory.write(self._block.reshaped(self._used), np.frombuffer(packed, _BYTE))
+            self._uploaded = packed
+        return buffers
+
+    def download(self, buffers: Mapping[str, Buffer]) -> dict[str, NDArray[Any]]:
+        """`buffers` are those of the last `reserve`."""
+        packed = self._memory.read(self._block.reshaped(self._used))
+        return {
+            name: np.ndarray(buffer.shape, buffer.dtype, packed, buffer.address - self._block.address)
+            for name, buffer in buffers.items()
+        }

@@ -1,0 +1,73 @@
+"""What the engine is asked, and what it gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lensport.backend.buffers import Floats, Ints
+from lensport.backend.decoder import Edit
+from lensport.backend.readout import Reading
+from lensport_schemas.requests import MODES, Mode
+
+FinishReason = Literal["stop", "length"]
+_BYTES_A_POSITION = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineRequest:
+    """A checked request. A position's readout has a row for each of `columns`; see `column_of`.
+
+    `read_positions` ascend, and None reads every position. `keep_activations` hands out the columns' vectors in place
+    of their readout.
+    """
+
+    token_ids: list[int]
+    columns: tuple[int, ...]
+    max_new_tokens: int = 0
+    top_k: int = 1
+    words_only: bool = False
+    pinned_ids: tuple[int, ...] = ()
+    logprobs: bool = False
+    temperature: float = 0.0
+    seed: int = 0
+    edits: tuple[Edit, ...] = ()
+    read_positions: Ints | None = None
+    keep_activations: bool = False
+
+    @property
+    def slots(self) -> int:
+        """A swap runs an unedited twin beside itself."""
+        return 1 + any(edit.needs_twin for edit in self.edits)
+
+    def positions_read(self, start: int, end: int) -> Ints:
+        if self.read_positions is None or not self.columns:
+            return np.arange(start, end if self.columns else start)
+        first, last = np.searchsorted(self.read_positions, [start, end])
+        return self.read_positions[first:last]
+
+
+def column_of(site: int, mode: Mode, sites: int) -> int:
+    """Residuals come first, then projections. The last site reads the same in both modes."""
+    return site + sites if mode == "jacobian" and site < sites - 1 else site
+
+
+def all_columns(sites: int) -> list[int]:
+    """For each site, then each mode. The last one is there twice."""
+    return [column_of(site, mode, sites) for site in range(sites) for mode in MODES]
+
+
+@dataclass(frozen=True, slots=True)
+class ResultChunk:
+    """Consecutive positions from `first`. The reading has a row for each position of `read`, then each column."""
+
+    first: int
+    token_ids: list[int]
+    read: Ints
+    reading: Reading | None = None
+    activations: Floats | None = None  # [read, columns, width]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = sum(part.nbytes for part in (self.reading, self.activations) if part is not None)
+        return _BYTES_A_POSITION * len(self.token_ids) + arrays

@@ -1,0 +1,55 @@
+"""The protocol's messages as Python values, made straight from the arrays."""
+
+import base64
+import itertools
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from lensport.engine.request import ResultChunk
+from lensport.outputs.numbers import Reported, report
+from lensport.service.requests import PreparedRequest
+from lensport.service.service import Event
+from lensport.text.vocabulary import Vocabulary
+from lensport_schemas.messages import Done, Meta, PinnedToken, Prompt, PromptToken, Result, Token, TopToken
+
+
+class MessageBuilder:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        @lru_cache(2**16)
+        def spelling(token_id: int) -> tuple[str, str]:
+            exact = vocabulary.bytes_of(token_id)
+            return exact.decode(errors="replace"), base64.b64encode(exact).decode()
+
+        self._spelling = spelling
+
+    def stream(self, prepared: PreparedRequest, events: Iterable[Event]) -> Iterator[Meta | Prompt | Token | Done]:
+        for event in filter(None, events):
+            if isinstance(event, ResultChunk):
+                yield from self._token_messages(prepared, event)
+            else:
+                yield event
+            if isinstance(event, Meta):
+                yield Prompt(self.tokens(prepared.request.token_ids))
+
+    def tokens(self, token_ids: list[int]) -> list[PromptToken]:
+        return [PromptToken(position, i, *self._spelling(i)) for position, i in enumerate(token_ids)]
+
+    def _token_messages(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[Token]:
+        request, is_read = prepared.request, set(chunk.read.tolist())
+        rows = self._rows(report(chunk.reading, slice(None), request.pinned_ids)) if chunk.reading else iter(())
+        for position, token_id in enumerate(chunk.token_ids, chunk.first):
+            own = list(itertools.islice(rows, len(request.columns) if position in is_read else 0))
+            results = [Result(cell.mode, cell.site, *own[cell.column]) for cell in prepared.cells if own]
+            text, exact = self._spelling(token_id)
+            yield Token(position, token_id, text, position >= len(request.token_ids), results, exact)
+
+    def _rows(self, reported: Reported) -> Iterator[tuple[list[TopToken], list[PinnedToken] | None]]:
+        k, (rows, count) = reported.top_k, reported.ids.shape
+        logprobs = [[None] * count] * rows if reported.logprobs is None else reported.logprobs.tolist()
+        arrays = (reported.ids.tolist(), reported.logits.tolist(), reported.ranks.tolist(), logprobs)
+        for shown, *row in zip(reported.shown[:, :k].sum(1).tolist(), *arrays, strict=True):
+            entries, top = list(zip(*row, strict=True)), []
+            for token_id, logit, rank, logprob in entries[:shown]:
+                text, exact = self._spelling(token_id)
+                top.append(TopToken(token_id, text, logit, rank, exact, logprob))
+            yield top, [PinnedToken(*entry) for entry in entries[k:]] or None

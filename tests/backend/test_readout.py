@@ -1,0 +1,43 @@
+"""The CPU's screen never changes a top token, and sampling follows the softmax."""
+
+import numpy as np
+import pytest
+
+import lensport
+from lensport.backend.sampling import Draw, sample
+from tests.support.bundles import backend_of
+from tests.support.commands import messages_of
+from tests.support.oracle import assert_matches
+
+
+@pytest.mark.parametrize("family", ["qwen3", "phi"])
+@pytest.mark.parametrize(("top_k", "words"), [(1, False), (8, True), (40, False)])
+def test_the_screen_gives_the_dense_top_tokens(family, top_k, words, bundle_of):
+    ids = np.random.default_rng(top_k).integers(0, 3058, 200)
+    request = {"input_token_ids": ids, "max_new_tokens": 0, "top_k": top_k, "filter_non_word_tokens": words}
+    with lensport.open(bundle_of(family)) as fast, lensport.open(bundle_of(family), screening=False) as dense:
+        ours, theirs = (lens.analyze(**request).collect() for lens in (fast, dense))
+        screened, unscreened = (backend_of(lens).readout.counts for lens in (fast, dense))
+    assert screened.screened - screened.redone > 900 and unscreened.screened == 0
+    np.testing.assert_allclose(ours.top_logits, theirs.top_logits, atol=1e-5)
+    assert (ours.top_ids != theirs.top_ids).mean() < 1e-3
+
+
+def test_rows_with_too_thin_a_margin_are_redone_densely(bundle, oracle, monkeypatch):
+    monkeypatch.setattr("lensport.backend.int8_readout._candidates", lambda top_k: top_k)
+    monkeypatch.setattr("lensport.backend.int8_readout._WIDER_SCREEN", 1)
+    with lensport.open(bundle) as lens:
+        assert_matches(oracle, messages_of(lens, "No spare candidates here.", max_new_tokens=3))
+        assert backend_of(lens).readout.counts.redone > 20
+
+
+def test_sampling_follows_the_softmax():
+    logits, generator = np.array([2.0, 0.0, -np.inf, 1.0], np.float32), np.random.default_rng(0)
+    counts = np.bincount([sample(logits, 2.0, generator) for _ in range(8000)], minlength=4)
+    np.testing.assert_allclose(counts / 8000, [0.5065, 0.1863, 0, 0.3072], atol=0.015)
+
+
+def test_a_seeds_draws_are_one_stream_however_often_each_is_taken():
+    logits, generator = np.random.default_rng(0).standard_normal(50).astype("f"), np.random.default_rng(7)
+    expected = [sample(logits, 3.0, generator) for _ in range(20)]
+    assert [Draw(3.0, 7, index).on_host(logits) for index in reversed(range(20))] == expected[::-1]
