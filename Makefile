@@ -1,7 +1,7 @@
 PYTHON ?= python3
-# `make run EXTRA=gpu` installs ONNX Runtime's CUDA build. After changing it, delete .venv.
-EXTRA ?= cpu
+# PROVIDER=cuda, or EXTRA=gpu, installs ONNX Runtime's CUDA build. After changing it, delete .venv.
 PROVIDER ?= auto
+EXTRA ?= $(if $(filter cuda,$(PROVIDER)),gpu,cpu)
 TESTS ?= not slow
 BIN := .venv/bin
 DEMO := artifacts/smollm2-demo
@@ -21,8 +21,14 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
+ifeq ($(PROVIDER),cuda)
+bench: | .venv/.dev
+	$(BIN)/python -m benchmarks.gpu
+else
 bench: artifacts/gpt2-demo/lens-manifest.json $(DEMO)/lens-manifest.json | .venv/.dev .venv-optimum/.installed
-	$(BIN)/python -m benchmarks.speed artifacts/gpt2-demo $(DEMO) --provider $(PROVIDER) --optimum .venv-optimum/bin/python
+	$(BIN)/python -m benchmarks.speed artifacts/gpt2-demo $(DEMO) --optimum .venv-optimum/bin/python
+	$(BIN)/python -m benchmarks.overhead
+endif
 
 schemas: .venv/.installed
 	$(BIN)/python -m lensport_schemas.generate

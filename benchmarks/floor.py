@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
+from benchmarks.serving import manifest_of
 from lensport.backend.cores import usable_cores
 from lensport.backend.device import onnx_runtime
-from tests.support.bundles import manifest_of
 
 WIDTH, COLUMNS, ROWS = 768, 131072, 128
 

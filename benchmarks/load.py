@@ -2,17 +2,18 @@
 
 import argparse
 import http.client
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
 import psutil
 
+from benchmarks.serving import manifest_of, serving
 from benchmarks.workload import hardware, print_table, prompt_ids, timed_request
-from tests.support.bundles import manifest_of
-from tests.support.commands import serving
 
 CLIENTS = 8
 
@@ -73,6 +74,25 @@ def long_prompt(bundle, length, repeats):
     return [length, f"{seconds:.2f}", f"{first / seconds:.1%}", f"{peak / 1e6:.0f}", f"{cache / 1e6:.0f}"]
 
 
+def beside_others(bundle, length):
+    """Seconds to a small request's first line and to its end, beside `CLIENTS` long prompts or stalled readers."""
+    ids, rows = prompt_ids(bundle, length), []
+    others = {
+        "Nothing": None,
+        f"{CLIENTS} prompts of {length} tokens": {"input_token_ids": ids, "max_new_tokens": 0},
+        f"{CLIENTS} stalled readers": {"input_token_ids": ids[:8], "max_new_tokens": 500, "top_k": 256},
+    }
+    for name, request in others.items():
+        with serving(bundle) as server, ExitStack() as stack:
+            for _ in range(CLIENTS if request else 0):
+                connection = stack.enter_context(closing(http.client.HTTPConnection(*server.address)))
+                connection.request("POST", "/v1/lens/analyze", json.dumps(request))
+            time.sleep(8 if request else 0)
+            timed = timed_request(server, input_token_ids=ids[:8], max_new_tokens=4)
+        rows.append([name, f"{timed.first_token:.2f}", f"{timed.seconds:.2f}"])
+    return rows
+
+
 def features(server, bundle, repeats):
     ids, sites = prompt_ids(bundle, 16), [site["id"] for site in manifest_of(bundle)["sites"]]
     requests = {
@@ -105,6 +125,8 @@ def main():
             [f"{CLIENTS} clients", "In series (s)", "Together (s)", "Throughput", "Slowest /healthz (ms)"], rows
         )
         print_table(["Request of 16 + 32", "ms a position"], features(server, bundle, repeats))
+    length = min(4000, manifest_of(bundle)["lensport"]["context_length"])
+    print_table(["A request of 8 + 4, beside", "First line (s)", "Done (s)"], beside_others(bundle, length))
     rows = [long_prompt(bundle, length, repeats) for length in (100, 200, 1000)]
     print_table(["Prompt", "Seconds", "First line at", "Peak resident (MB)", "Cache (MB)"], rows)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import lensport
+from benchmarks.serving import manifest_of
 from benchmarks.workload import TEXT, ids_of, print_table
-from tests.support.bundles import engine_of, manifest_of
 
 SCRIPTS = (
     "Река берёт начало в невысоких холмах и течёт на север. "
@@ -37,7 +37,7 @@ def compare(bundle, rows_wanted, texts):
     """
     rows = ties = wrong = 0
     with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
-        readout = engine_of(fast).graphs.readout
+        readout = fast._backend.service.backend.readout.counts
         positions = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
         pieces = [piece for text in texts for piece in windows(ids_of(bundle, text), positions)]
         for number, piece in enumerate(pieces):
@@ -53,7 +53,7 @@ def compare(bundle, rows_wanted, texts):
             rounding = np.maximum(2 * (gaps * (ids_a == ids_b)).max(-1), FLOAT32_ULPS * np.spacing(np.abs(b).max(-1)))
             close = gaps.max(-1) <= rounding
             rows, ties, wrong = rows + differs.size, ties + (differs & close).sum(), wrong + (differs & ~close).sum()
-        redone = readout.redone_rows / readout.screened_rows
+        redone = readout.redone / readout.screened
     return [manifest_of(bundle)["model"]["repo_id"], rows, f"{redone:.2%}", int(ties), int(wrong)]
 
 

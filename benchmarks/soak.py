@@ -14,9 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.serving import manifest_of, serving, wait_until
 from benchmarks.workload import hardware, prompt_ids
-from tests.support.bundles import manifest_of
-from tests.support.commands import serving, wait_until
 
 STALL_TIMEOUT = 2
 BAD_BODIES = (b"{", b"[" * 5000, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_k": 1e9}', b"\xff" * 5_000_000)

@@ -2,8 +2,10 @@
 
 import http.client
 import json
+import os
 import platform
 import re
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,8 @@ from tokenizers import Tokenizer
 
 from lensport.backend.cores import usable_cores
 
+# Seconds between turns, for the last contender's threads to stop spinning.
+REST = 0.4
 TEXT = (
     "The river rises in a range of low hills and runs north for ninety miles before it meets the sea. "
     "In the eighteenth century its lower reaches carried timber, wool and slate, and three towns grew up where "
@@ -49,6 +53,22 @@ def timed_request(server, **request):
     if not lines[-1].startswith(b'{"kind":"done"'):
         raise RuntimeError(lines[-1].decode())
     return Timed(seconds, first, lines)
+
+
+class Worker:
+    def __init__(self, stack, python, script, *arguments):
+        start, quiet = time.perf_counter(), {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        command = [python, "-W", "ignore", Path(__file__).with_name(script), *arguments]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = stack.enter_context(subprocess.Popen(command, text=True, env=os.environ | quiet, **pipes))
+        if self.process.stdout.readline() != "ready\n":
+            raise RuntimeError(f"{script} did not start")
+        self.start_up = time.perf_counter() - start
+
+    def ask(self, **request):
+        time.sleep(REST)
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
 
 
 def hardware():

@@ -1,11 +1,6 @@
 """A look inside a bundle, on disk or opened."""
 
-import json
-from pathlib import Path
-
-
-def manifest_of(bundle):
-    return json.loads(Path(bundle, "lens-manifest.json").read_text())
+from benchmarks.serving import manifest_of as manifest_of
 
 
 def engine_of(lens):

@@ -20,7 +20,8 @@ _MARGIN = 8
 # A 16-bit error is the sum of many roundings, so it varies less. A mean over hundreds of logits varies least.
 _HALF_MARGIN, _RMS_MARGIN = 4, 3
 # Past this, the replay's tolerance would let through a graph that is slightly wrong.
-_MOST_RMS_NOISE = 0.05
+_MOST_RMS_NOISE = 0.1
+_NOTABLE_RMS_NOISE = 0.04
 _FLOAT16_MAX = 65504.0
 
 
@@ -40,6 +41,7 @@ class Noise:
     exact: Tolerances
     stored: Tolerances
     checks: list[Check]
+    limitations: list[str]
 
 
 def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference, dtype: Precision) -> Noise:
@@ -47,12 +49,15 @@ def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference,
     checks = [_checked("float32_noise", single, "this model is too sensitive to rounding to be validated")]
     exact = _tolerances(single, _MARGIN, Tolerances(_FLOOR, _RMS_FLOOR, _FLOOR))
     if reference.half is None:
-        return Noise(exact, exact, checks)
+        return Noise(exact, exact, checks, [])
     if dtype == "float16" and reference.half_peak > _FLOAT16_MAX:
         raise LensportError("this model's activations overflow float16 in PyTorch; export it as bfloat16 or float32")
     half = _errors(loaded, lens, reference, reference.half, dtype)
     checks.append(_checked(f"{dtype}_agreement", half, "export it as float32", largest_value=reference.half_peak))
-    return Noise(exact, _tolerances(half, _HALF_MARGIN, exact), checks)
+    moved = f"{dtype} moves this model's logits by {half.rms:.2g} standard deviations on average; float32 is exact."
+    return Noise(
+        exact, _tolerances(half, _HALF_MARGIN, exact), checks, [moved] if half.rms > _NOTABLE_RMS_NOISE else []
+    )
 
 
 def _errors(

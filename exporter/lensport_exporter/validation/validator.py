@@ -60,7 +60,7 @@ class Validator:
             runtime_version=f"onnxruntime {device.ort.__version__}",
             device="cpu",
             dtype=self._dtype,
-            known_limitations=self._limitations(bundle, lens),
+            known_limitations=[*self._limitations(bundle, lens), *noise.limitations],
             tests=checks,
         )
         atomic.write_json(bundle.folder / layout.VALIDATION, report)

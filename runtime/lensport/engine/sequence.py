@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lensport.engine.request import EngineRequest, FinishReason
 
-_PINS_PER_ROW_COST, _TOP_TOKENS_PER_ROW_COST = 8, 64
+_PINS_PER_ROW_COST, _TOP_TOKENS_PER_ROW_COST = 8, 16
 
 
 @dataclass(eq=False, slots=True)
