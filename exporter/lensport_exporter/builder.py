@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes import common as passes
 
 from lensport.bundle.tensors import TensorFile
 from lensport_schemas.recipe import Precision
@@ -91,6 +92,12 @@ class GraphBuilder:
             self._casts[value, kind] = self.Cast(value, to=kind)
         return self._casts[value, kind]
 
+    def reshaped(self, value: Value, shape: Sequence[int]) -> Value:
+        """`shape` has no 0, so it does not depend on the value's own, and any reshaping just before can be skipped."""
+        while (node := value.producer()) is not None and node.op_type == "Reshape" and node.inputs[0] is not None:
+            value = node.inputs[0]
+        return self.Reshape(value, shape)
+
     def input(self, name: str | None, kind: ir.DataType, shape: Shape) -> Value:
         value = ir.val(name or self._fresh("input"), kind, ir.Shape(shape))
         self.body.inputs.append(value)
@@ -120,6 +127,7 @@ class GraphBuilder:
             )
             self.body.register_initializer(value)
         model = ir.Model(self.body, ir_version=_IR_VERSION, producer_name="lensport")
+        passes.RemoveUnusedNodesPass()(model)
         path.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
 
     def _single(self, op: str, *operands: Operand, **attributes: Any) -> Value:

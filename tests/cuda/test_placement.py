@@ -24,8 +24,9 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    return environment(tmp_path_factory.mktemp("gpu"), ROOT, "onnx", "onnxruntime-gpu==1.32.*") / "python"
+def python(once):
+    make = lambda folder: environment(folder, ROOT, "onnx", "onnxruntime-gpu==1.32.*")  # noqa: E731
+    return once(make, "gpu") / "venv/bin/python"
 
 
 @pytest.fixture(scope="module")
@@ -77,15 +78,15 @@ def test_nothing_the_size_of_the_vocabulary_comes_to_the_host(dtype, over_stubs,
 
 def test_a_deep_model_with_wide_heads_is_captured_on_the_device_that_was_named(over_stubs, tmp_path):
     """Past 32 sites, and with the head width that takes CUDA's own attention kernels."""
-    model = tiny.save_model(tmp_path / "model", "qwen3", num_hidden_layers=35, head_dim=128)
+    model = tiny.save_model(tmp_path / "model", "qwen3", num_hidden_layers=33, head_dim=128)
     for name in ("self_attn.o_proj", "mlp.down_proj"):
-        for block in range(35):
+        for block in range(33):
             tiny.scale_weight(model, f"model.layers.{block}.{name}.weight", 0.01)
     lensport("export", model, "--out", tmp_path / "out", "--dtype", "bfloat16", *QUICK_FIT)
     found = probe(over_stubs, tmp_path / "out", "1")
     assert_captured(found)
     assert not found["seen"].get("allocations_on_device_0")
-    assert "2 cache slots" in probe(over_stubs, tmp_path / "out", STUB_FREE_BYTES="250000000")["path"]
+    assert "2 cache slots" in probe(over_stubs, tmp_path / "out", STUB_FREE_BYTES="170000000")["path"]
 
 
 def test_float32_takes_the_portable_path_on_the_device(over_stubs, bundle):

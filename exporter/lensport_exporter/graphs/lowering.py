@@ -82,9 +82,8 @@ class Lowering:
         table = self._trace.tensors.get(source) if node.op_type == "Gather" else None
         if table is not None and table.data_ptr() in self._tables:
             return [graph.Gather(self._table(source, table), self._value(node.inputs[1]), **attributes)]
-        if self.stream.variant and (axis := self._trace.swapped_token_axis(node)):
-            # That axis has length 1 here, so no value moves, and no kernel need run.
-            return [graph.Unsqueeze(graph.Squeeze(self._value(source), [axis]), [3 - axis])]
+        if self.stream.variant and (shape := self._trace.packed_view(node)):
+            return [graph.reshaped(self._value(source), shape)]
         read = self._value if node.op_type in MOVING or node.op_type == "Shape" else self._wide
         operands = [None if each is None else read(each) for each in node.inputs]
         return graph.node(node.op_type, *operands, outputs=len(node.outputs), **attributes)

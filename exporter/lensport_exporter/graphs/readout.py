@@ -49,7 +49,9 @@ def _ranked_pins(graph: GraphBuilder, scores: Value, pinned: Value, head: Stored
     body.output(None, going, BOOL, [])
     body.output(None, body.Squeeze(head.finish(body, own), [1]), FLOAT, ["rows"])
     body.output(None, head.ranks(body, scores, own, ids), INT64, ["rows"])
-    values, ranks = graph.node("Loop", graph.Squeeze(graph.Shape(pinned, end=1)), None, outputs=2, body=body.body)
+    values, ranks = graph.node(
+        "Loop", graph.Squeeze(graph.Shape(pinned, end=1)), np.array(True), outputs=2, body=body.body
+    )
     graph.output("pinned_logits", values, FLOAT, ["pins", None])
     graph.output("pinned_ranks", ranks, INT64, ["pins", None])
 

@@ -39,14 +39,20 @@ class Trace:
     nodes: list[onnx_ir.Node]
     tensors: dict[Value | None, Tensor]
 
-    def swapped_token_axis(self, node: onnx_ir.Node) -> int | None:
-        """For a node that exchanges the heads and the tokens of a 4-axis tensor: its input's axis of tokens."""
-        source, ids = node.inputs[0] if node.op_type == "Transpose" else None, self.inputs[0]
-        if source is None or source.shape is None or ids.shape is None:
+    def packed_view(self, node: onnx_ir.Node) -> list[int] | None:
+        """If the node moves no value once the axis of tokens has length 1: its output's shape, the batch as -1."""
+        shape, ids = node.outputs[0].shape, self.inputs[0].shape
+        if node.op_type not in ("Reshape", "Squeeze", "Unsqueeze", "Transpose") or shape is None or ids is None:
             return None
-        if list(node.attributes.get_ints("perm", [])) != [0, 2, 1, 3]:
+        sizes = [-1 if axis == ids[0] else 1 if axis == ids[1] else axis for axis in shape]
+        known = [size for size in sizes if isinstance(size, int) and size]
+        if len(known) < len(sizes) or known.count(-1) != 1:
             return None
-        return next((axis for axis in (1, 2) if source.shape[axis] == ids.shape[1]), None)
+        if node.op_type == "Transpose":
+            order = node.attributes.get_ints("perm", range(len(known))[::-1])
+            moved = [axis for axis, size in zip(order, known, strict=True) if size != 1]
+            return known if moved == sorted(moved) else None
+        return known
 
 
 def trace(structure: ModelStructure) -> Trace:

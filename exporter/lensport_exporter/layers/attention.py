@@ -156,4 +156,4 @@ def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches
         softcap=float(layer.softcap or 0),
         local_window_size=layer.window or -1,
     )
-    return [stream.graph.Reshape(stream.packed(result, layer.heads * width), [-1, layer.heads, 1, width]), *updated]
+    return [stream.graph.reshaped(stream.packed(result, layer.heads * width), [-1, layer.heads, 1, width]), *updated]

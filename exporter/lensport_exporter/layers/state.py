@@ -58,12 +58,12 @@ class Stream:
     def padded(self, x: Value, width: int) -> Value:
         """Packed tokens as `[slots, longest chunk, width]`."""
         if self.variant == "step":
-            return self.graph.Reshape(x, [-1, 1, width])
-        return self.graph.Gather(self.graph.Reshape(x, [-1, width]), self._padding)
+            return self.graph.reshaped(x, [-1, 1, width])
+        return self.graph.Gather(self.graph.reshaped(x, [-1, width]), self._padding)
 
     def packed(self, x: Value, width: int) -> Value:
         """The way back, to `[tokens, width]`."""
-        rows = self.graph.Reshape(x, [-1, width])
+        rows = self.graph.reshaped(x, [-1, width])
         return rows if self.variant == "step" else self.graph.Gather(rows, self._packing)
 
     @cached_property

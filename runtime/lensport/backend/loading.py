@@ -51,7 +51,7 @@ class Backend:
 
 
 # Rows of one product. The int8 one is at its full rate sooner, since its weights are packed beforehand.
-_SCREEN_LOGITS, _DENSE_LOGITS, _FEWEST_ROWS = 5 * 2**20, 12 * 2**20, 96
+_SCREEN_LOGITS, _DENSE_LOGITS, _FEWEST_ROWS = 5 * 2**20, 8 * 2**20, 96
 _CUDA_LOGITS = 2**27
 # The readout's sessions each hold several float32 tensors of their logits at once.
 _WORKING_BYTES_A_LOGIT = 40
@@ -98,7 +98,7 @@ class Loader:
             device=self._device,
             decoder=PortableDecoder(memory, session, cache, bundle, self._sizes.tokens + size.slots),
             projector=BuiltInProjector(len(bundle.sites)),
-            readout=self._float32_readout(),
+            readout=self._float32_readout(layout.READOUT),
             cache_size=size,
             step_sizes=self._sizes,
             path="portable decoder",
@@ -114,7 +114,9 @@ class Loader:
     def for_cpu(self, slots: int, context: int) -> Backend:
         """One session serves edited steps too: a second would need its own packed copy of the weights."""
         sessions = FusedSessions(self.session(layout.fused_decoder("editing", "float32")))
-        return self._fused(self._graphs("float32"), sessions, self._float32_readout(), self._size(slots, context))
+        return self._fused(
+            self._graphs("float32"), sessions, self._float32_readout(layout.SCORES), self._size(slots, context)
+        )
 
     def for_gpu(self, readout: HalfReadout, slots: int, context: int) -> Backend:
         dtype = self._build.dtype
@@ -134,15 +136,11 @@ class Loader:
         require_agreement(readout, self.dense_readout(low_memory=True), self._bundle, self._device.memory)
         return readout
 
-    def dense_readout(self, *, low_memory: bool = False) -> DenseReadout:
-        on_cpu = self._device.name == "cpu"
-        on_host = on_cpu and self._bundle.has(layout.SCORES)
+    def dense_readout(self, graph: str = layout.READOUT, *, low_memory: bool = False) -> DenseReadout:
         # Beside the screen, a packed copy of the unembedding would gain a tenth, and double the head's memory.
-        session = self.session(
-            layout.SCORES if on_host else layout.READOUT, packed=not self._screening, low_memory=low_memory
-        )
-        max_rows = self._rows_of(_DENSE_LOGITS if on_cpu else self._gpu_logits)
-        return DenseReadout(session, self._vocabulary, max_rows, ranks_on_host=on_host)
+        session = self.session(graph, packed=not self._screening, low_memory=low_memory)
+        max_rows = self._rows_of(_DENSE_LOGITS if self._device.name == "cpu" else self._gpu_logits)
+        return DenseReadout(session, self._vocabulary, max_rows, ranks_on_host=graph == layout.SCORES)
 
     def session(self, name: str, *, low_memory: bool = False, **options: bool) -> Session:
         path = self._bundle.folder / name
@@ -170,8 +168,8 @@ class Loader:
             screening=self._screening,
         )
 
-    def _float32_readout(self) -> Readout:
-        dense = self.dense_readout()
+    def _float32_readout(self, dense_graph: str) -> Readout:
+        dense = self.dense_readout(dense_graph)
         if not self._screening:
             return dense
         return Int8Readout(self.session(layout.SCREEN), dense, self._vocabulary, self._rows_of(_SCREEN_LOGITS))
