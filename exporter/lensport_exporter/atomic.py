@@ -6,14 +6,17 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import filelock
 import msgspec
 
+from lensport.bundle import layout
 from lensport.errors import LensportError
 
+WORK_INSIDE = ".lensport"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -35,42 +38,89 @@ def write_json(path: Path, value: object) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
 
 
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Keep a second lensport from writing the same folder. The lock dies with its process."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    path = folder.absolute().with_name(f".{folder.absolute().name}.lock")
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise LensportError(f"another lensport is writing {folder}") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """An output folder. Work in progress lies beside it, or inside if it can't be renamed, as a mount point can't."""
 
+    folder: Path
+    inside: bool
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """An empty folder that takes `folder`'s place if the block succeeds. Hold `exclusive(folder)` meanwhile."""
-    stage = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(stage, ignore_errors=True)
-    stage.mkdir()
-    try:
-        yield stage
-        for path in stage.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-        if folder.exists():
-            _exchange(stage, folder)
-        else:
-            stage.rename(folder)
-    finally:
+    @classmethod
+    def of(cls, folder: Path) -> "Destination":
+        folder = folder.resolve()
+        return cls(folder, folder.is_dir() and (folder == Path.cwd() or not _reachable_by_rename(folder)))
+
+    def work(self, suffix: str, *, hidden: bool = True) -> Path:
+        if self.inside:
+            return self.folder / WORK_INSIDE / ("." * hidden + suffix)
+        return self.folder.with_name("." * hidden + f"{self.folder.name}.{suffix}")
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep a second lensport from writing the same folder. The lock dies with its process."""
+        path = self.work("lock")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise LensportError(f"another lensport is writing {self.folder}") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+                (self.folder / WORK_INSIDE).rmdir()
+            lock.release()
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """An empty folder whose files take the place of all the folder's if the block succeeds. Hold `exclusive`."""
+        stage = self.work("partial")
         shutil.rmtree(stage, ignore_errors=True)
+        stage.mkdir()
+        try:
+            yield stage
+            for name in file_names(stage):
+                with (stage / name).open("rb+") as file:
+                    os.fsync(file.fileno())
+            if self.inside:
+                _move_files(stage, self.folder)
+            elif self.folder.exists():
+                _exchange(stage, self.folder)
+            else:
+                stage.rename(self.folder)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def file_names(folder: Path) -> set[str]:
+    """All the files under a folder, but for our own work in progress."""
+    found = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
+    return {path.as_posix() for path in found if path.parts[0] != WORK_INSIDE}
+
+
+def _reachable_by_rename(folder: Path) -> bool:
+    """`os.path.ismount` misses a bind mount, which is what a Docker volume often is."""
+    probe = f".lensport-probe-{os.getpid()}"
+    try:
+        (folder.parent / probe).mkdir()
+        (folder.parent / probe).rename(folder / probe).rmdir()
+    except OSError:
+        with suppress(OSError):
+            (folder.parent / probe).rmdir()
+        return False
+    return True
+
+
+def _move_files(stage: Path, folder: Path) -> None:
+    """The manifest goes last. Until then, the folder's hashes fail, so a mix of two bundles is never served."""
+    new = file_names(stage)
+    for name in file_names(folder) - new:
+        (folder / name).unlink()
+    for name in sorted(new, key=lambda name: name in (layout.MANIFEST, layout.DIGEST)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (stage / name).replace(folder / name)
 
 
 def _exchange(stage: Path, folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from lensport.bundle.sites import parse_blocks
-from lensport.errors import LensportError
+from lensport.errors import LensportError, writing_to
 from lensport.terminal import note, printable
 from lensport_exporter.recipes import read_recipe
 from lensport_schemas.recipe import Centering, CorpusFormat, Estimator, FitPrecision, FitSettings, Precision
@@ -19,13 +19,14 @@ _FIT_FIELDS = {name: name for name in FitSettings.__struct_fields__} | {"dtype":
 
 
 def _fit_option(text: str, default: object = False, **options: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Fit", show_default=default is not False and str(default), **options)
+    return typer.Option(help=text, show_default=default is not False and str(default), **options)
 
 
 Model = Annotated[
     str, typer.Argument(help="A Hub id, a model's folder, a RECIPE.toml or a bundle's lens-manifest.json.")
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit; it is pinned to a commit.")]
+BaseRevision = Annotated[str | None, typer.Option(help="For an adapter: its base model's revision.")]
 AddBos = Annotated[bool | None, typer.Option("--add-bos", help="Start prompts with the BOS, if the tokenizer doesn't.")]
 Corpus = Annotated[str | None, _fit_option("Text, JSON Lines, JSON, CSV or Parquet.", "sampled from the model")]
 Format = Annotated[CorpusFormat | None, _fit_option("How to read the corpus.", _DEFAULT.corpus_format)]
@@ -41,7 +42,7 @@ Device = Annotated[str | None, _fit_option("auto, cpu, cuda or cuda:N.", _DEFAUL
 FitDtype = Annotated[FitPrecision | None, _fit_option("Of the passes; sums stay float32.", _DEFAULT.dtype)]
 FitDtypeOrDtype = Annotated[
     FitPrecision | None,
-    typer.Option("--fit-dtype", "--dtype", help="Of the passes; sums stay float32.", rich_help_panel="Fit"),
+    typer.Option("--fit-dtype", "--dtype", help="Of the passes; sums stay float32."),
 ]
 BatchSize = Annotated[int | None, _fit_option("Rows of J in one backward pass.", "what fits the memory", min=1)]
 Threads = Annotated[int | None, _fit_option("CPU threads.", "PyTorch's choice", min=1)]
@@ -52,6 +53,7 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Option(help="The bundle's folder.")],
     revision: Revision = None,
+    base_revision: BaseRevision = None,
     lens: Annotated[
         str | None,
         typer.Option(help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia."),
@@ -76,7 +78,7 @@ def export(
     threads: Threads = None,
 ) -> None:
     """Export a model and its Jacobian lens as a validated ONNX bundle, and print its digest."""
-    options = {"revision": revision, "lens": lens, "dtype": dtype, "add_bos": add_bos}
+    options = {"revision": revision, "base_revision": base_revision, "lens": lens, "dtype": dtype, "add_bos": add_bos}
     recipe = read_recipe(model, options, _fit_options(context))
     with _export_extra():
         from lensport_exporter import pipeline
@@ -90,6 +92,7 @@ def fit(
     model: Model,
     out: Annotated[Path, typer.Option(help="The lens folder. A fit that is already there is resumed or extended.")],
     revision: Revision = None,
+    base_revision: BaseRevision = None,
     add_bos: AddBos = None,
     corpus: Corpus = None,
     corpus_format: Format = None,
@@ -107,7 +110,9 @@ def fit(
     threads: Threads = None,
 ) -> None:
     """Fit a Jacobian lens into a folder that `export --lens` takes."""
-    recipe = read_recipe(model, {"revision": revision, "add_bos": add_bos}, _fit_options(context))
+    recipe = read_recipe(
+        model, {"revision": revision, "base_revision": base_revision, "add_bos": add_bos}, _fit_options(context)
+    )
     with _export_extra():
         from lensport_exporter import pipeline
     if pipeline.fit(recipe, out):
@@ -126,7 +131,8 @@ def save_pt(
         raise LensportError(f"{lens} has only the last block, which the .pt format leaves out")
     if stored.target_mean is not None:
         note("Warning: the .pt format has no centering, so this saves J without its means")
-    write_pt(stored, out)
+    with writing_to(out):
+        write_pt(stored, out)
     print(printable(str(out)))
 
 

@@ -9,7 +9,7 @@ import msgspec
 from lensport.bundle import layout
 from lensport.bundle.folder import read_manifest
 from lensport.errors import LensportError
-from lensport_schemas.recipe import FitSettings, Recipe
+from lensport_schemas.recipe import Recipe
 
 
 def read_recipe(source: str, options: dict[str, Any], fit_options: dict[str, Any]) -> Recipe:
@@ -27,12 +27,6 @@ def read_recipe(source: str, options: dict[str, Any], fit_options: dict[str, Any
         return msgspec.convert(base, Recipe)
     except msgspec.ValidationError as error:
         raise LensportError(f"bad setting for {source}: {error}") from error
-
-
-def recorded(recipe: Recipe, model: str, revision: str, lens: str | None, fit: FitSettings) -> Recipe:
-    """Pinned, and with bare names for local files, so that a manifest tells nothing of the machine."""
-    fit = msgspec.structs.replace(fit, corpus=fit.corpus and Path(fit.corpus).name)
-    return msgspec.structs.replace(recipe, model=model, revision=revision, lens=lens, fit=fit)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

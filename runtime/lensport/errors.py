@@ -1,5 +1,8 @@
 """Errors that a user can act on. Each becomes one line: in the terminal, or in the stream."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import ClassVar
 
 
@@ -38,6 +41,7 @@ class Unavailable(LensportError):
 
 class BadBundle(LensportError):
     code = "fingerprint_mismatch"
+    status = 503
 
 
 def error_of(code: str, message: str) -> LensportError:
@@ -58,3 +62,14 @@ def first_line(error: BaseException) -> str:
     """A library's error, without the pages of advice that may follow its first line."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """An error from a write, such as a full disk's, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno is not None:
+            error.filename = str(path)
+        raise

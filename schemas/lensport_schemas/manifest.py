@@ -47,6 +47,8 @@ class TokenizerInfo(_Record, frozen=True, kw_only=True):
 
 
 class ChatInfo(_Record, frozen=True, kw_only=True):
+    """`thinking_mode` is text or null only in bundle format 1."""
+
     template_fingerprint: Fingerprint | None = None
     supported_roles: list[str] = []
     system_message_policy: str | None = None
@@ -54,7 +56,7 @@ class ChatInfo(_Record, frozen=True, kw_only=True):
     generation_prompt: str | None = None
     end_of_turn_tokens: list[str] = []
     conversation_end_token: str | None = None
-    thinking_mode: str | None = None
+    thinking_mode: bool | str | None = False
     assistant_prefill_supported: bool = False
 
 
@@ -156,6 +158,7 @@ class TextRules(_Record, frozen=True, kw_only=True):
     eos_ids: list[int]
     embedding_rows: int
     template_tokens: dict[str, str]
+    escapes_control_tokens: bool = False
 
 
 class LensOrigin(_Record, frozen=True, kw_only=True):

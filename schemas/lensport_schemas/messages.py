@@ -96,4 +96,7 @@ class Health(Struct, frozen=True):
 
 
 class Tokenized(Struct, frozen=True):
+    """`token` is the one token whose bytes are exactly those asked about, if there is one."""
+
     tokens: list[PromptToken]
+    token: PromptToken | None = None

@@ -10,7 +10,7 @@ Estimator = Literal["future_integrated", "same_position"]
 Centering = Literal["none", "affine"]
 Precision = Literal["float32", "float16", "bfloat16"]
 FitPrecision = Literal["float32", "bfloat16"]
-CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "parquet"]
+CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "tsv", "parquet"]
 
 
 class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -33,10 +33,11 @@ class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """With a `lens`, nothing is fitted."""
+    """With a `lens`, nothing is fitted. `base_revision` is for an adapter's base model."""
 
     model: str
     revision: str | None = None
+    base_revision: str | None = None
     dtype: Precision = "float32"
     add_bos: bool = False
     lens: str | None = None

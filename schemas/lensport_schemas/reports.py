@@ -5,7 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from lensport_schemas.manifest import Status
+from lensport_schemas.messages import TopToken
 from lensport_schemas.recipe import Centering, Estimator, Precision
+from lensport_schemas.requests import ChatMessage
 
 
 class CorpusInfo(Struct, frozen=True, kw_only=True):
@@ -104,13 +106,33 @@ class GoldenCase(Struct, frozen=True, kw_only=True):
     positions: list[GoldenPosition]
 
 
+class GoldenReadout(Struct, frozen=True):
+    position: int
+    logit: list[TopToken]
+    jacobian: list[TopToken]
+
+
 class Golden(Struct, frozen=True, kw_only=True):
     """`tolerance` is the logit error allowed, in units of a row's standard deviation (`spread`).
 
     `rms_tolerance` bounds the root mean square of a position's errors, which rounding moves far less than the largest.
+    The fields after `cases` are those of the protocol's other server, and describe the first case.
     """
 
     dtype: Precision
     tolerance: float
     rms_tolerance: float | None = None
     cases: list[GoldenCase]
+    raw_text: str | None = None
+    chat: list[ChatMessage] = []
+    formatted_text: str | None = None
+    token_ids: list[int] = []
+    token_strings: list[str] = []
+    model_revision: str | None = None
+    weights_fingerprint: str | None = None
+    tokenizer_fingerprint: str | None = None
+    sites: list[str] = []
+    selected_sites: list[str] = []
+    tensor_artifact: str | None = None
+    final_top_k: list[list[TopToken]] = []
+    readouts: dict[str, list[GoldenReadout]] = {}

@@ -1,6 +1,6 @@
 """What a client sends: the published request of `blah-lens-http/1`, and our extensions to it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -11,9 +11,16 @@ Mode = Literal["jacobian", "logit"]
 MODES: tuple[Mode, Mode] = ("jacobian", "logit")
 
 
+class TextPart(Struct, frozen=True):
+    type: Literal["text"]
+    text: str
+
+
 class ChatMessage(Struct, frozen=True):
+    """Any other keys, such as `reasoning_content` and `tool_calls`, reach the template too."""
+
     role: Name
-    content: str
+    content: str | list[TextPart] | None = None
 
 
 class _Edit(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -57,9 +64,14 @@ class AnalyzeRequest(Struct, frozen=True, kw_only=True):
     seed: Natural | None = None
     logprobs: bool = False
     interventions: list[Intervention] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 class TokenizeRequest(Struct, frozen=True):
-    """Text to split into tokens, with no special tokens added."""
+    """Text to split into tokens, with no special tokens added. `bytes_base64` names a token that is no whole text."""
 
     text: str
+    bytes_base64: bytes | None = None

@@ -5,11 +5,14 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import lensport
 from tests.support.bundles import backend_of, manifest_of
-from tests.support.commands import attempt, refusal
+from tests.support.commands import attempt, refusal, serving
 from tests.support.hub import COMMIT, mock_hub
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -32,7 +35,7 @@ def refused(folder, *options):
 
 def test_any_damaged_truncated_or_missing_file_is_named(scratch_bundle):
     paths = [path for path in scratch_bundle.rglob("*") if path.is_file()]
-    assert len(paths) == 20
+    assert len(paths) == 21
     for path in paths:
         whole, middle = path.read_bytes(), path.stat().st_size // 2
         for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle]):
@@ -88,8 +91,49 @@ def test_a_bundle_comes_from_the_hub_at_a_commit_and_then_serves_offline(bundle,
     with mock_hub({"owner/bundle": bundle}, tmp_path):
         lensport.open("owner/bundle@main").close()
         assert "no such revision" in refusal("verify", "owner/bundle@v9")
-    with mock_hub({}, tmp_path), lensport.open(f"owner/bundle@{COMMIT}") as fetched:
-        assert list(fetched.analyze("a", max_new_tokens=2)) == list(lens.analyze("a", max_new_tokens=2))
+    for revision, offline in ((COMMIT, False), ("main", False), ("main", True)):
+        with mock_hub(None, tmp_path, offline=offline), lensport.open(f"owner/bundle@{revision}") as fetched:
+            assert list(fetched.analyze("a", max_new_tokens=2)) == list(lens.analyze("a", max_new_tokens=2))
+
+
+def test_a_model_is_not_downloaded_to_find_that_it_is_no_bundle(model, tmp_path):
+    with mock_hub({"owner/model": model}, tmp_path):
+        assert "lensport export owner/model" in refusal("verify", "owner/model@main")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_folder_in_the_hubs_cache_serves(bundle, tmp_path):
+    with mock_hub({"owner/bundle": bundle}, tmp_path):
+        folder = Path(huggingface_hub.snapshot_download("owner/bundle"))
+    assert (folder / "decoder.onnx").is_symlink()
+    assert attempt("verify", folder).status == 0
+
+
+def test_an_open_bundle_outlives_its_folder(scratch_bundle, lens, bundle_of):
+    edit = {"kind": "steer", "sites": ["block.000.post"], "token_id": 5, "strength": 0.5}
+    request = {"chat": [{"role": "user", "content": "Hi"}], "max_new_tokens": 2, "interventions": [edit]}
+    with lensport.open(scratch_bundle) as opened:
+        shutil.rmtree(scratch_bundle)
+        shutil.copytree(bundle_of("gpt2"), scratch_bundle)
+        assert list(opened.analyze(**request)) == list(lens.analyze(**request))
+
+
+@pytest.mark.parametrize("name", ["transports.safetensors", "embeddings.safetensors"])
+def test_a_file_cut_short_in_place_fails_health_and_requests_by_name(name, scratch_bundle):
+    with serving(scratch_bundle) as server:
+        (scratch_bundle / name).write_bytes(b"")
+        for response in (server.get("/healthz"), server.post('{"prompt": "a"}')):
+            assert response.status_code == 503
+            assert name in response.text
+
+
+def test_the_manifest_and_fixture_have_the_other_servers_types(bundle, oracle):
+    manifest, golden = manifest_of(bundle), json.loads((bundle / "fixtures/golden.json").read_text())
+    assert (manifest["chat"]["thinking_mode"], type(manifest["model"]["checkpoint"])) == (False, str)
+    tensors = load_file(bundle / "fixtures" / golden["tensor_artifact"])
+    logits = oracle.decode(oracle.residuals(golden["token_ids"])[-1]).numpy()
+    np.testing.assert_allclose(tensors["logits.final"][0], logits, atol=1e-4)
+    assert [row[0]["id"] for row in golden["final_top_k"]] == logits.argmax(1).tolist()
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("bundle-format-*")), ids=lambda path: path.name)

@@ -20,8 +20,8 @@ def on_tokens(change):
     return rewrite
 
 
-def strip_text(token):
-    token["text"] = token["text"].strip()
+def strip_bytes(token):
+    token["bytes_base64"] = "!"
 
 
 def shift_pins(token):
@@ -48,7 +48,7 @@ FAULTS = {
     "positions": on_tokens(lambda token: token.update(position=token["position"] + 1)),
     "results": on_tokens(lambda token: token["results"].reverse()),
     "ranks": on_tokens(shift_pins),
-    "bytes": on_tokens(strip_text),
+    "bytes": on_tokens(strip_bytes),
     "replay": on_tokens(shift_generated_logits),
     "errors": lambda messages: (message | {"code": "internal_error"} for message in messages),
     "incremental": held_back,
@@ -73,19 +73,30 @@ def test_our_server_passes(server):
     assert set(found) > set(FAULTS)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_each_fault_is_found(fault, app):
-    def broken(environ, start_response):
+def verdicts_through(rewrite, app):
+    def rewriting(environ, start_response):
         def start(status, headers):
             return start_response(status, [header for header in headers if header[0].lower() != "content-length"])
 
         body = app(environ, start)
         if environ["REQUEST_METHOD"] != "POST":
             return body
-        rewritten = FAULTS[fault](map(json.loads, body))
+        rewritten = rewrite(json.loads(line) for part in body for line in part.splitlines())
         lines = (json.dumps(message).encode() + b"\n" for message in rewritten)
         return [b"".join(lines)] if isinstance(rewritten, list) else lines
 
-    with hosting_wsgi(broken) as server:
-        status, found = verdicts(server.url)
+    with hosting_wsgi(rewriting) as server:
+        return verdicts(server.url)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_found(fault, app):
+    status, found = verdicts_through(FAULTS[fault], app)
     assert (status, found["health"], found[fault]) == (1, "PASS", "FAIL")
+
+
+def test_a_server_may_spell_tokens_as_its_vocabulary_does(app):
+    def respell(messages):
+        return (json.loads(json.dumps(message).replace('"text": " ', '"text": "Ġ')) for message in messages)
+
+    assert verdicts_through(respell, app)[0] == 0

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.support import commands
 from tests.support.commands import lensport, refusal
 
 
@@ -59,3 +60,8 @@ def test_unscored_items_are_counted_by_reason(bundle, tmp_path):
 def test_a_bad_set_gets_one_line(text, cause, bundle, tmp_path):
     (tmp_path / "set.json").write_text(text)
     assert cause in refusal("eval", bundle, tmp_path / "set.json")
+
+
+def test_a_mistyped_key_is_warned_of(bundle, tmp_path):
+    (tmp_path / "set.json").write_text('{"items": [{"prompt": "a b", "intermediates": ["a"], "Target": "b"}]}')
+    assert "did you mean 'target'" in commands.lensport("eval", bundle, tmp_path / "set.json").err

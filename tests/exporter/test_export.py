@@ -11,9 +11,10 @@ import pytest
 import yaml
 
 import lensport as api
-from lensport_exporter import pipeline
+from lensport_exporter import atomic, pipeline
 from lensport_exporter.fit.checkpoint import Checkpoint
 from lensport_exporter.graphs import lowering
+from lensport_exporter.model.source import pin
 from lensport_exporter.recipes import read_recipe
 from tests.support import tiny
 from tests.support.bundles import manifest_of
@@ -60,7 +61,11 @@ def test_a_hub_model_is_pinned_and_an_affine_lens_is_served(model, tmp_path):
     with mock_hub({"owner/tiny": model}, tmp_path):
         assert "no such revision" in refusal("export", "owner/tiny", "--revision", "v9", "--out", tmp_path / "out")
         assert "no folder or Hub repository" in refusal("export", "owner/absent", "--out", tmp_path / "out")
-        lensport("export", tmp_path / "recipe.toml", "--out", tmp_path / "out")
+        digest = lensport("export", tmp_path / "recipe.toml", "--out", tmp_path / "out").out
+    with mock_hub(None, tmp_path, offline=True):
+        assert lensport("export", tmp_path / "recipe.toml", "--out", tmp_path / "out").out == digest
+    with mock_hub(None, tmp_path):
+        assert pin("owner/tiny", None).revision == COMMIT
     with api.open(tmp_path / "out", revision=COMMIT) as lens:
         assert lens.manifest["lens"]["centering"]["mode"] == "affine"
         assert_matches(Oracle(model, tmp_path / "out"), messages_of(lens, "Centered", max_new_tokens=2))
@@ -79,7 +84,9 @@ def test_a_full_disk_keeps_the_old_bundle_and_the_fit(model, bundle, scratch_bun
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(pipeline, "seal", full)
-    assert "No space left" in refusal("export", model, "--out", scratch_bundle, *QUICK_FIT)
+    line = refusal("export", model, "--out", scratch_bundle, *QUICK_FIT)
+    assert "No space left" in line
+    assert str(scratch_bundle) in line
     assert contents(scratch_bundle) == contents(bundle)
     kept = scratch_bundle.with_name("bundle.fit") / "transports.safetensors"
     assert kept.read_bytes() == (bundle / "transports.safetensors").read_bytes()
@@ -99,6 +106,24 @@ def test_a_killed_export_keeps_the_old_bundle_and_resumes_its_fit(model, bundle,
     assert contents(scratch_bundle) == contents(bundle)
     assert "Resuming" in lensport(*arguments).err
     assert manifest_of(scratch_bundle)["lens"]["n_prompts"] == 8
+
+
+def test_a_users_own_fit_beside_the_bundle_is_left_alone(model, bundle, tmp_path):
+    lensport("fit", model, "--out", tmp_path / "out.fit", *QUICK_FIT)
+    (tmp_path / "out.fit/notes.txt").write_text("mine")
+    before = contents(tmp_path / "out.fit")
+    lensport("export", model, "--out", tmp_path / "out", *QUICK_FIT)
+    assert contents(tmp_path / "out.fit") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out.fit"]
+
+
+def test_a_folder_that_cannot_be_renamed_is_filled_from_inside(model, bundle, scratch_bundle, monkeypatch):
+    """As a mount point can't."""
+    monkeypatch.setattr(atomic, "_reachable_by_rename", lambda _: False)
+    (scratch_bundle / "decoder.onnx").write_bytes(b"old")
+    inode = scratch_bundle.stat().st_ino
+    lensport("export", model, "--out", scratch_bundle, *QUICK_FIT)
+    assert (scratch_bundle.stat().st_ino, contents(scratch_bundle)) == (inode, contents(bundle))
 
 
 def test_only_a_bundle_is_ever_replaced(model, scratch_bundle, tmp_path):

@@ -2,14 +2,22 @@
 
 import json
 import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import falcon.testing
+import httpx2
 import pytest
 
 import lensport
 from lensport.backend.cores import usable_cores
+from lensport.server import bodies
 from tests.support.commands import refusal, serving, wait_until
-from tests.support.hosting import FLOOD, open_stream
+from tests.support.hosting import FLOOD, hosting, open_stream
 from tests.support.protocol import valid_messages
 
 ANALYZE, BODY = "/v1/lens/analyze", '{"prompt": "a", "max_new_tokens": 1}'
@@ -49,7 +57,7 @@ def test_cors_is_only_for_named_origins(client_with):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
         return client.options(ANALYZE, headers=headers).headers.get("Access-Control-Allow-Origin")
 
-    named = client_with(cors_origin=("https://a.example",))
+    named = client_with(cors_origin="https://a.example")
     assert [allowed(named, f"https://{host}.example") for host in "ab"] == ["https://a.example", None]
     assert allowed(client_with(), "https://a.example") is None
 
@@ -118,6 +126,46 @@ def test_sigterm_stops_admission_then_lets_streams_finish_or_ends_them(grace, en
             wait_until(lambda: "ending them" in server.log)
         assert json.loads(stream.read().splitlines()[-1])["kind"] == ending
         assert server.process.wait(30) == 0
+
+
+def test_idle_connections_make_way(bundle):
+    with serving(bundle, "--max-connections", 4) as server, ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(server.address, 30)) for _ in range(100)]
+        assert server.get("/healthz").status_code == 200
+        assert idle[0].recv(1) == b""
+        assert "max_connections" in server.log
+
+
+def test_only_a_few_large_bodies_wait_to_be_tokenized(bundle, monkeypatch):
+    body, held = json.dumps({"text": "a" + " " * 2**14}), threading.Event()
+    monkeypatch.setattr(bodies, "parse_body", lambda *_: held.wait(60) and {"text": "a"})
+    with hosting(bundle) as (server, _, _), ThreadPoolExecutor(9) as pool:
+        post = lambda: httpx2.post(f"{server.url}/v1/lens/tokenize", content=body, trust_env=False, timeout=60)  # noqa: E731
+        calls = [pool.submit(post) for _ in range(9)]
+        wait_until(lambda: sum(call.done() for call in calls) == 5)
+        assert server.get("/healthz").status_code == 200
+        held.set()
+        assert sorted(call.result().status_code for call in calls) == [200] * 4 + [503] * 5
+
+
+def test_a_forked_app_fails_at_once_by_name(bundle):
+    script = """
+import os, sys, falcon.testing, lensport
+client = falcon.testing.TestClient(lensport.create_app(sys.argv[1]))
+if not os.fork():
+    for answer in (client.get("/healthz"), client.post("/v1/lens/analyze", body='{"prompt": "a"}')):
+        print(answer.status_code, "fork" in answer.text, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, bundle], text=True, timeout=120) == "503 True\n" * 2
+
+
+def test_sigterm_during_start_up_has_a_handler(bundle):
+    """A container's first process gets no signal that it has no handler for."""
+    script = "import signal, lensport.cli as c, sys; sys.modules['lensport.cli.serve'].App = "
+    script += "lambda *_: signal.raise_signal(15); c.main()"
+    assert subprocess.run([sys.executable, "-c", script, "serve", bundle, "--port", "0"]).returncode == 128 + 15
 
 
 @pytest.mark.parametrize(

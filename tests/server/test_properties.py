@@ -39,10 +39,16 @@ OPTIONS = {
     "logprobs": st.booleans(),
     "interventions": st.lists(EDIT, max_size=3),
 }
+CHAT_OPTIONS = {
+    "tools": st.lists(st.fixed_dictionaries({"name": TEXT}), max_size=2),
+    "chat_template_kwargs": st.fixed_dictionaries({"enable_thinking": st.booleans()}),
+    "add_generation_prompt": st.booleans(),
+    "continue_final_message": st.just(False),
+}
 VALID = st.one_of(
     st.fixed_dictionaries({name: value, "max_new_tokens": st.integers(0, 3)}, optional=OPTIONS)
     for name, value in INPUTS.items()
-)
+) | st.fixed_dictionaries({"chat": INPUTS["chat"], "max_new_tokens": st.just(1)}, optional=CHAT_OPTIONS)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
 JUNK = st.recursive(
     SCALARS | st.sampled_from([2**53, 10**400, "\udc00", -1]),
@@ -70,7 +76,9 @@ def answer(server, body):
 
 
 def test_the_strategies_cover_the_schema():
-    assert {*INPUTS, *OPTIONS, "max_new_tokens"} == set(REQUEST.schema["$defs"]["AnalyzeRequest"]["properties"])
+    assert {*INPUTS, *OPTIONS, *CHAT_OPTIONS, "max_new_tokens"} == set(
+        REQUEST.schema["$defs"]["AnalyzeRequest"]["properties"]
+    )
 
 
 @settings(max_examples=80)

@@ -31,10 +31,13 @@ def _answer(repos, path):
 
 
 @contextlib.contextmanager
-def mock_hub(repos, home):
-    """`repos` maps ids to folders, each with the one revision COMMIT, which is also `main`."""
+def mock_hub(repos, home, *, offline=False):
+    """`repos` maps ids to folders, each with the one revision COMMIT, which is also `main`. None answers 500."""
 
     def application(environ, start_response):
+        if repos is None:
+            start_response("500 Internal Server Error", [])
+            return []
         error, body = _answer(repos, environ["PATH_INFO"])
         headers = {"Content-Length": str(len(body)), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
         start_response("404 Not Found" if error else "200 OK", [*headers.items(), ("X-Error-Code", error or "")])
@@ -46,7 +49,7 @@ def mock_hub(repos, home):
             "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HOME": str(home / "hf"),
             "HF_HUB_CACHE": str(home / "hf/hub"),
-            "HF_HUB_OFFLINE": False,
+            "HF_HUB_OFFLINE": offline,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }
         with mock.patch.multiple(constants, **settings), mock.patch.object(hf_api.api, "endpoint", server.url):

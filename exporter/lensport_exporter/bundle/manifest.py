@@ -6,6 +6,7 @@ import msgspec
 
 from lensport.bundle import fingerprints, layout
 from lensport.errors import InvalidRequest
+from lensport.text.chat import Chat
 from lensport_exporter import atomic, versions
 from lensport_exporter.graphs.decoder import Decoders
 from lensport_exporter.lenses.transports import JacobianLens
@@ -13,7 +14,6 @@ from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.model.tokenizer import Text
 from lensport_schemas import manifest as types
 from lensport_schemas.recipe import Recipe
-from lensport_schemas.requests import ChatMessage
 
 _ESTIMATORS = {
     "future_integrated": (
@@ -43,12 +43,13 @@ def describe(
         model=types.ModelInfo(
             repo_id=source.name,
             revision=source.revision,
+            checkpoint=" merged into ".join(f"{each.name}@{each.revision}" for each in (source, source.base) if each),
             architecture=type(loaded.structure.model).__name__,
             weights_fingerprint=source.weights_fingerprint,
-            config_fingerprint=source.files["config.json"],
+            config_fingerprint=source.config_fingerprint,
             tokenizer_fingerprint=tokenizer_fingerprint,
             chat_template_fingerprint=chat.template_fingerprint,
-            hf_files=source.files,
+            hf_files=source.all_files,
         ),
         tokenizer=types.TokenizerInfo(
             kind=vocabulary.kind,
@@ -124,31 +125,27 @@ def _lens(lens: JacobianLens) -> types.LensInfo:
 
 def _chat(text: Text) -> types.ChatInfo:
     """Found by rendering small chats, since a template declares none of this."""
-    template, vocabulary, rules = text.prompter.template, text.prompter.vocabulary, text.prompter.rules
-    if template is None or text.chat_template is None:
+    template, vocabulary, rules = text.prompter.templates.get("default"), text.prompter.vocabulary, text.prompter.rules
+    if template is None:
         return types.ChatInfo()
 
     def rendered(*roles: str, generation_prompt: bool | None = False) -> str:
-        chat = [ChatMessage(role, f"said by {role}") for role in roles]
+        messages = [{"role": role, "content": f"said by {role}"} for role in roles]
         try:
-            return (
-                template.prompt(chat)
-                if generation_prompt is None
-                else template.render(chat, generation_prompt=generation_prompt)
-            )
+            return template.render(Chat(messages, add_generation_prompt=generation_prompt))
         except InvalidRequest:
             return ""
 
     closed, opened = rendered("user"), rendered("user", generation_prompt=True)
     system = "said by system" in rendered("system", "user")
     return types.ChatInfo(
-        template_fingerprint=fingerprints.of_bytes(text.chat_template.encode()),
+        template_fingerprint=fingerprints.of_bytes(text.templates["default"].encode()),
         supported_roles=["system"] * system + ["user", "assistant"],
         system_message_policy="optional" if system else "unsupported",
         beginning_of_sequence=rules.template_tokens.get("bos_token"),
         generation_prompt=opened.removeprefix(closed) if opened.startswith(closed) else None,
         end_of_turn_tokens=[vocabulary.text_of(i) for i in rules.eos_ids if vocabulary.is_real(i)],
         conversation_end_token=rules.template_tokens.get("eos_token"),
-        thinking_mode="the template's default" if "enable_thinking" in text.chat_template else None,
+        thinking_mode="enable_thinking" in text.templates["default"],
         assistant_prefill_supported=bool(rendered("user", "assistant", generation_prompt=None)),
     )

@@ -14,7 +14,7 @@ from lensport.terminal import note
 from lensport_exporter import versions
 from lensport_exporter.fit import accumulate, convergence
 from lensport_exporter.fit.batching import batching_that_fits
-from lensport_exporter.fit.checkpoint import Checkpoint, Identity
+from lensport_exporter.fit.checkpoint import Checkpoint, Identity, Progress
 from lensport_exporter.fit.processes import ProcessGroup
 from lensport_exporter.fit.sampled import sample_prompt
 from lensport_exporter.lenses.transports import CHECKPOINT, Centering, FitPrompt, JacobianLens, write_lens
@@ -39,7 +39,11 @@ def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
         raise LensportError(
             f"--max-seq-len {settings.max_seq_len} leaves no position after --skip-first {settings.skip_first}"
         )
-    visible = [path for path in folder.iterdir() if path.name[0] != "."] if folder.is_dir() else []
+    visible = (
+        [path for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found"]
+        if folder.is_dir()
+        else []
+    )
     if folder.is_file() or (visible and not (folder / CHECKPOINT).exists()):
         raise LensportError(f"{folder} exists and is not a fit's folder; choose another --out")
     if settings.corpus is None:
@@ -62,6 +66,27 @@ def open_checkpoint(loaded: LoadedModel, job: FitJob, folder: Path) -> Checkpoin
             note(f"Warning: this fit began under {name} {before} and continues under {version}")
             checkpoint.progress.libraries[name] = f"{before}, {version}"
     return checkpoint
+
+
+def continues(loaded: LoadedModel, job: FitJob, folder: Path) -> bool:
+    """Whether the folder holds a fit that this job would resume."""
+    if not (folder / CHECKPOINT).is_file():
+        return False
+    try:
+        checkpoint = open_checkpoint(loaded, job, folder)
+        progress = checkpoint.progress
+        prompts = (
+            progress.prompts[: job.settings.prompts] if job.texts is None else _tokenized(loaded, job.texts, progress)
+        )
+        checkpoint.adopt_prompts(prompts, folder)
+    except LensportError:
+        return False
+    return True
+
+
+def _tokenized(loaded: LoadedModel, texts: list[str], progress: Progress) -> list[list[int]]:
+    length = progress.identity.max_seq_len
+    return [loaded.text.prompter.prompt_ids(text, length)[:length] for text in texts]
 
 
 def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup) -> JacobianLens | None:
@@ -107,7 +132,7 @@ def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
         )
     return Identity(
         weights=loaded.source.weights_fingerprint,
-        config=loaded.source.files["config.json"],
+        config=loaded.source.config_fingerprint,
         estimator=settings.estimator,
         sites=sorted({*(range(depth) if settings.sites is None else settings.sites), depth - 1}),
         max_seq_len=length,
@@ -129,7 +154,7 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
                 prompts.append(sample_prompt(loaded.structure.model, loaded.text, length, job.settings.seed, index))
                 report(index + 1)
     else:
-        prompts = [prompter.prompt_ids(text, length)[:length] for text in job.texts]
+        prompts = _tokenized(loaded, job.texts, progress)
     for number, ids in enumerate(prompts, 1):
         if not all(map(prompter.vocabulary.is_real, ids)):
             raise LensportError(f"{job.settings.corpus}, prompt {number}: it has a token that the model can't embed")

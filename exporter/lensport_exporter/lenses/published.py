@@ -35,8 +35,7 @@ def locate_lens(source: str, model: str) -> Located:
     name, _, revision = source.partition("@")
     if name == "neuronpedia":
         commit = hub.resolve_commit(NEURONPEDIA, revision or None)
-        with hub.hub_errors(NEURONPEDIA):
-            names = huggingface_hub.list_repo_files(NEURONPEDIA, revision=commit)
+        names = hub.list_files(NEURONPEDIA, commit)
         chosen = _choose(names, model, lambda name: _fetch(NEURONPEDIA, commit, name))
         return Located(_fetch(NEURONPEDIA, commit, chosen), f"neuronpedia@{commit}", True)
     remote = _ON_HUB.fullmatch(source)

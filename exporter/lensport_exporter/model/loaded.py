@@ -4,21 +4,29 @@ from dataclasses import dataclass
 
 import torch
 
-from lensport_exporter.model.source import Source, load_model
+from lensport.terminal import note
+from lensport_exporter.model.source import Source
 from lensport_exporter.model.structure import ModelStructure, inspect_model
 from lensport_exporter.model.tokenizer import Text, load_text
+from lensport_exporter.model.weights import load_model
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    """`notes` name whatever the checkpoint holds and the model does not."""
+
     source: Source
     text: Text
     structure: ModelStructure
+    notes: list[str]
 
 
 def load_pinned(
     source: Source, *, add_bos: bool, device: torch.device | None = None, dtype: str = "float32"
 ) -> LoadedModel:
-    model = load_model(source, getattr(torch, dtype)).to(device)
-    text = load_text(source, model, add_bos=add_bos)
-    return LoadedModel(source, text, inspect_model(model, text.prompter.rules.embedding_rows))
+    model, unused = load_model(source, getattr(torch, dtype))
+    notes = [*source.notes, *(source.base.notes if source.base else []), *unused]
+    for sentence in notes:
+        note(f"Warning: {sentence}")
+    text = load_text(source, model.to(device), add_bos=add_bos)
+    return LoadedModel(source, text, inspect_model(model, text.prompter.rules.embedding_rows), notes)

@@ -1,123 +1,152 @@
-"""A model's files at one revision, from the Hub or a folder, and the PyTorch model that they hold."""
+"""A model's files at one revision, from the Hub or a folder, each with its hash."""
 
 import json
 import os
-import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-import torch
-import transformers
+import yaml
 
 from lensport.bundle import fingerprints, hub
-from lensport.errors import LensportError, first_line
-from lensport_exporter.errors import UnsupportedModel
+from lensport.errors import LensportError, brief, first_line
+from lensport_exporter.model.support import check_config
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "README.md")
+CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*.jinja")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """`name` is the Hub id, or a local folder's own name. `files` maps file names to fingerprints."""
+    """`name` is the Hub id, or a local folder's own name. `files` maps file names to fingerprints.
+
+    An adapter has a `base`. `notes` name what the folder holds and is not loaded.
+    """
 
     name: str
     revision: str
     folder: Path
     files: dict[str, str]
-    local: bool
+    notes: list[str]
+    base: "Source | None" = None
+
+    @property
+    def all_files(self) -> dict[str, str]:
+        """A base's are under `base/`."""
+        return self.files | {f"base/{name}": found for name, found in (self.base.files if self.base else {}).items()}
 
     @property
     def weights_fingerprint(self) -> str:
-        return fingerprints.of_listing({n: f for n, f in self.files.items() if n.endswith(".safetensors")})
+        """An adapter's config counts, since it scales the weights."""
+        names = (".safetensors", ADAPTER_CONFIG)
+        return fingerprints.of_listing({name: found for name, found in self.all_files.items() if name.endswith(names)})
 
     @property
-    def license(self) -> str | None:
-        card = self.folder / "README.md"
-        text = card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
-        found = re.search(r"^license:\s*['\"]?([\w.-]+)", text, re.MULTILINE)
-        return found[1] if found else None
+    def config_fingerprint(self) -> str:
+        return (self.base or self).files[CONFIG]
+
+    @property
+    def license(self) -> Any:
+        """A name, a list of them, or None."""
+        try:
+            found = huggingface_hub.ModelCard((self.folder / "README.md").read_text("utf-8-sig"), True).data.get(
+                "license"
+            )
+        except (OSError, ValueError, yaml.YAMLError):
+            found = None
+        return found or (self.base and self.base.license)
+
+    @contextmanager
+    def hashed_files(self) -> Iterator[Path]:
+        """A folder of links to the hashed files and no others, so a library that loads it can read nothing else."""
+        with tempfile.TemporaryDirectory(prefix="lensport-") as folder:
+            for name in self.files:
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).symlink_to(self.folder / name)
+            yield Path(folder)
 
 
-def pin(model: str, revision: str | None) -> Source:
-    """Fetch and fingerprint a model. A folder's revision is a hash of its files."""
-    if not Path(model).is_dir():
-        commit = hub.resolve_commit(model, revision)
-        folder = _download(model, commit, list(_SMALL_FILES))
-        _check_config(folder, model)
-        _download(model, commit, _weight_files(folder))
-        return Source(model, commit, folder, _fingerprint(folder, model), local=False)
-    folder = Path(os.path.abspath(model))  # noqa: PTH100  (a link keeps the name that the user gave it)
-    _check_config(folder, model)
-    files = _fingerprint(folder, model)
+def pin(model: str, revision: str | None, base_revision: str | None = None) -> Source:
+    """Fetch and fingerprint a model, or an adapter and its base. A folder's revision is a hash of its files."""
+    commit = None if Path(model).is_dir() else hub.resolve_commit(model, revision)
+    # Not resolved, so that a link keeps the name that the user gave it.
+    given = Path(os.path.abspath(model))  # noqa: PTH100
+    folder = given if commit is None else _download(model, commit, [*_SMALL_FILES, "README.md"])
+    base = _base_of(folder, model, base_revision, local=commit is None)
+    weights = [ADAPTER_WEIGHTS] if base else _weight_files(folder, model, commit)
+    if commit is not None:
+        _download(model, commit, weights)
+    for name in weights:
+        if not (folder / name).is_file():
+            raise LensportError(f"{model} has no {name}; only safetensors weights are loaded, never pickles")
+    small = {path.relative_to(folder).as_posix() for pattern in _SMALL_FILES for path in folder.glob(pattern)}
+    files = fingerprints.of_files(folder, small | set(weights))
+    if commit is not None:
+        return Source(model, commit, folder, files, [], base)
     found = fingerprints.of_listing(files).removeprefix("sha256:")[:40]
     if revision not in (None, found):
         raise LensportError(f"the files in {model} have revision {found}, not {revision}")
-    return Source(folder.name, found, folder, files, local=True)
+    others = sorted({path.name for path in folder.glob("*.safetensors")} - set(weights))
+    notes = [f"The model's folder also holds {', '.join(others[:5])}, which was not loaded."] if others else []
+    return Source(folder.name, found, folder, files, notes, base)
 
 
-def load_model(source: Source, dtype: torch.dtype = torch.float32) -> Any:
-    """In evaluation mode, frozen, with plain attention, from safetensors and with no remote code."""
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source.folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:  # transformers has no common type for a checkpoint that it can't read.
-        raise UnsupportedModel(f"transformers can't load it as a causal language model: {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise UnsupportedModel(f"its checkpoint lacks {len(missing)} tensors, {missing[0]} among them")
-    for name, weight in model.named_parameters():
-        if weight.numel() and not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
-            raise UnsupportedModel(f"its tensor {name} holds a NaN or an infinity")
-    return model.eval().requires_grad_(False)
-
-
-def _download(repo: str, commit: str, patterns: list[str]) -> Path:
-    with hub.hub_errors(repo):
-        return Path(
-            huggingface_hub.snapshot_download(repo, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
-        )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise LensportError(f"{path} is not a JSON object: {first_line(error)}") from error
 
 
-def _check_config(folder: Path, model: str) -> None:
-    """Refuse what the config alone rules out, before gigabytes of weights are fetched."""
-    if not (folder / "config.json").is_file():
-        raise LensportError(f"{model} has no config.json, so it is not a transformers model")
-    config = _read_json(folder / "config.json")
-    kind = config.get("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
-        cause = "needs remote code, which is never run" if "auto_map" in config else "is unknown to transformers"
-        raise UnsupportedModel(f"its type {kind!r} {cause}")
-    if config.get("quantization_config"):
-        raise UnsupportedModel("its weights are quantized; export the original checkpoint")
-    if config.get("is_encoder_decoder"):
-        raise UnsupportedModel(f"{kind} is an encoder-decoder, and a lens reads a decoder-only model")
+def _download(repo: str, commit: str, patterns: list[str]) -> Path:
+    # A star matches slashes too, and other folders hold other formats of the model.
+    ignored = ["*/*"] if not any("/" in pattern for pattern in patterns) else ["[!a]*/*"]
+    with hub.hub_errors(repo):
+        return Path(
+            huggingface_hub.snapshot_download(repo, revision=commit, allow_patterns=patterns, ignore_patterns=ignored)
+        )
 
 
-def _weight_files(folder: Path) -> list[str]:
-    if not (folder / _INDEX).exists():
-        return [_WEIGHTS]
-    return sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))
+def _base_of(folder: Path, model: str, revision: str | None, *, local: bool) -> Source | None:
+    if not (folder / ADAPTER_CONFIG).is_file():
+        if revision is not None:
+            raise LensportError(f"{model} is no adapter, so it has no --base-revision")
+        return None
+    config = read_json(folder / ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    if not isinstance(name, str) or not name:
+        raise LensportError(f"the adapter {model} names no base model; set base_model_name_or_path in {ADAPTER_CONFIG}")
+    if not local and Path(name).exists():
+        raise LensportError(f"the adapter {model} names {brief(name)} as its base, which is a folder on this machine")
+    if Path(name).resolve() == folder.resolve():
+        raise LensportError(f"{model} holds both a model and an adapter for it; move the adapter to its own folder")
+    try:
+        base = pin(name, revision or (None if Path(name).is_dir() else config.get("revision")))
+    except (LensportError, RecursionError) as error:
+        raise LensportError(f"the base of the adapter {model}: {first_line(error)}") from error
+    if base.base is not None:
+        raise LensportError(f"the base of the adapter {model} is an adapter too; merge that one first")
+    return base
 
 
-def _fingerprint(folder: Path, model: str) -> dict[str, str]:
-    weights = _weight_files(folder)
-    for name in weights:
-        if not (folder / name).is_file():
-            raise LensportError(f"{model} has no {name}; only safetensors weights are loaded, never pickles")
-    small = {path.name for pattern in _SMALL_FILES for path in folder.glob(pattern)} - {"README.md"}
-    return fingerprints.of_files(folder, small | set(weights))
+def _weight_files(folder: Path, model: str, commit: str | None) -> list[str]:
+    """In transformers' order of preference. What the config alone rules out is refused before any is fetched."""
+    if not (folder / CONFIG).is_file():
+        raise LensportError(f"{model} has no {CONFIG}, so it is not a transformers model")
+    config = read_json(folder / CONFIG)
+    check_config(config)
+    entry = config.get("transformers_weights")
+    if entry is None:
+        if commit is not None:
+            _download(model, commit, [_WEIGHTS])
+        entry = _INDEX if (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists() else _WEIGHTS
+    names = set(read_json(folder / entry).get("weight_map", {}).values()) if entry.endswith(".json") else {entry}
+    for name in names:
+        if not name.endswith(".safetensors") or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise LensportError(f"{model} lists {brief(name)} as weights, which is no safetensors file of its own")
+    return sorted(names)

@@ -6,11 +6,15 @@ from typing import Any
 import jinja2
 import transformers
 
+from lensport.bundle import layout
 from lensport.errors import LensportError, first_line
 from lensport.text.prompts import Prompter
 from lensport_exporter.errors import UnsupportedModel
-from lensport_exporter.model.source import Source
+from lensport_exporter.model.source import Source, read_json
 from lensport_schemas.manifest import TextRules
+
+# Where a multimodal checkpoint may keep its template, for its processor alone.
+_PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,13 +23,17 @@ class Text:
 
     reference: Any
     tokenizer_json: str
-    chat_template: str | None
+    templates: dict[str, str]
     prompter: Prompter
 
 
 def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
+    """An adapter's own tokenizer is used if it has one."""
+    if source.base is not None and not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(source.files):
+        source = source.base
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        with source.hashed_files() as folder:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # transformers rebuilds many tokenizers, so its own may differ from the repository's tokenizer.json.
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # As for weights, the failures have no common type.
@@ -36,8 +44,12 @@ def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
         raise LensportError("--add-bos was given, but this model's tokenizer has no BOS token")
     backend.no_truncation()
     backend.no_padding()
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
+    if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in source.files:
+        tokenizer.chat_template = read_json(source.folder / _PROCESSOR_TEMPLATE).get("chat_template")
+    named = (
+        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
+    )
+    templates = {kind: named[kind] for kind in layout.CHAT_TEMPLATES if named.get(kind)}
     embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
     rows = min(len(embedding.weight) for embedding in embeddings if embedding is not None)
     rules = TextRules(
@@ -45,10 +57,11 @@ def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
         eos_ids=_eos_ids(tokenizer, model),
         embedding_rows=max(i for i in backend.get_vocab().values() if i < rows) + 1,
         template_tokens={k: v for k, v in sorted(tokenizer.special_tokens_map.items()) if isinstance(v, str)},
+        escapes_control_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
     )
     tokenizer_json = backend.to_str()
     try:
-        return Text(tokenizer, tokenizer_json, template, Prompter(tokenizer_json, template, rules))
+        return Text(tokenizer, tokenizer_json, templates, Prompter(tokenizer_json, templates, rules))
     except jinja2.TemplateError as error:
         raise UnsupportedModel(f"its chat template does not compile: {first_line(error)}") from error
 

@@ -6,11 +6,11 @@ from functools import partial
 from tokenizers import Tokenizer
 
 from lensport.bundle import layout
+from lensport.text.chat import Chat
 from lensport.text.prompts import Prompter
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation.check import check
 from lensport_schemas.reports import Check
-from lensport_schemas.requests import ChatMessage
 
 _TEXTS = (
     "Hello, world!",
@@ -41,19 +41,20 @@ def tokenizer_parity(loaded: LoadedModel, prompter: Prompter) -> Check:
 
 def chat_parity(loaded: LoadedModel, prompter: Prompter) -> Check:
     """A chat that the template refuses must be refused on both sides."""
-    if prompter.template is None:
+    if "default" not in prompter.templates:
         return Check(name="chat_parity", status="skip", measurements={}, tolerance=None)
     wrong = 0
     for chat in _CHATS:
         prefill = chat[-1][0] == "assistant"
+        messages = [{"role": role, "content": content} for role, content in chat]
         theirs = partial(
             loaded.text.reference.apply_chat_template,
-            [{"role": role, "content": content} for role, content in chat],
+            messages,
             add_generation_prompt=not prefill,
             continue_final_message=prefill,
             return_dict=False,
         )
-        wrong += _ids_or_none(theirs) != _ids_or_none(partial(prompter.chat_ids, [ChatMessage(*turn) for turn in chat]))
+        wrong += _ids_or_none(theirs) != _ids_or_none(partial(prompter.chat_ids, Chat(messages)))
     return check("chat_parity", 0, {"mismatches": wrong}, chats=len(_CHATS))
 
 

@@ -16,6 +16,7 @@ from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation import text
 from lensport_exporter.validation.check import check
 from lensport_exporter.validation.emulation import EmulatingLoader
+from lensport_exporter.validation.fixture import with_fixture
 from lensport_exporter.validation.golden import golden_cases
 from lensport_exporter.validation.gradient import finite_difference
 from lensport_exporter.validation.noise import Noise, measure_noise
@@ -48,6 +49,7 @@ class Validator:
             cases=golden_cases(loaded, lens, reference),
         )
         (bundle.folder / layout.GOLDEN).parent.mkdir(exist_ok=True)
+        golden = with_fixture(golden, bundle, loaded, lens, reference)
         (bundle.folder / layout.GOLDEN).write_bytes(msgspec.json.encode(golden) + b"\n")
         device = open_device(bundle, "cpu", threads=torch.get_num_threads())
         checks += [*noise.checks, *self._cpu_checks(bundle, device, lens, noise), self._gradient]
@@ -99,7 +101,12 @@ class Validator:
 
     def _limitations(self, bundle: Bundle, lens: JacobianLens) -> list[str]:
         structure, length = self._loaded.structure, len(self.reference.token_ids)
-        found = [*structure.limitations, *text.tokenizer_limitations(self._loaded), *lens.origin.notes]
+        found = [
+            *self._loaded.notes,
+            *structure.limitations,
+            *text.tokenizer_limitations(self._loaded),
+            *lens.origin.notes,
+        ]
         for window in sorted(
             {layer.window for layer in structure.attention if layer.window and layer.window >= length}
         ):

@@ -94,7 +94,9 @@ class CudaMemory:
         self._library.cudaGetErrorString.restype = ctypes.c_char_p
         count = ctypes.c_int()
         if status := self._library.cudaGetDeviceCount(ctypes.byref(count)):
-            raise LensportError(f"no GPU with a driver for CUDA {major} was found ({self._text_of(status)})")
+            raise LensportError(
+                f"{self._text_of(status)}; CUDA 13 needs NVIDIA's driver 580 or later, and a Turing or newer GPU"
+            )
         if device_id >= count.value:
             raise LensportError(f"there is no device {device_id}; CUDA finds {count.value}, numbered from 0")
         self._ort, self._device_id = ort, device_id

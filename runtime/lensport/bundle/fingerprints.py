@@ -1,9 +1,10 @@
 """SHA-256 fingerprints, written `sha256:` and 64 hex digits."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, BinaryIO
 
 
 def of_bytes(*parts: bytes | memoryview) -> str:
@@ -15,7 +16,16 @@ def of_bytes(*parts: bytes | memoryview) -> str:
 
 def of_file(path: Path) -> str:
     with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+        return _of_open_file(file)
+
+
+def of_open_files(files: Mapping[str, BinaryIO]) -> dict[str, str]:
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(files, pool.map(_of_open_file, files.values()), strict=True))
+
+
+def _of_open_file(file: Any) -> str:
+    return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:

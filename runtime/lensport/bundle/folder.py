@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from lensport.bundle import fingerprints, layout
+from lensport.bundle.held import HeldFiles
 from lensport.bundle.tensors import TensorFile
 from lensport.errors import BadBundle, LensportError, brief
 from lensport.text.prompts import Prompter
@@ -18,11 +19,15 @@ from lensport_schemas.reports import Golden
 
 @dataclass(frozen=True)
 class Bundle:
-    """`digest` is the manifest's fingerprint, and the manifest holds those of all the other files."""
+    """`digest` is the manifest's fingerprint, and the manifest holds those of all the other files.
+
+    One that is still being exported holds no files open.
+    """
 
     folder: Path
     manifest: Manifest
     digest: str
+    held: HeldFiles
 
     @property
     def width(self) -> int:
@@ -34,21 +39,21 @@ class Bundle:
 
     @cached_property
     def prompter(self) -> Prompter:
-        template = self._text(layout.CHAT_TEMPLATE) if self.has(layout.CHAT_TEMPLATE) else None
-        return Prompter(self._text(layout.TOKENIZER), template, self.manifest.lensport.text)
+        templates = {kind: self._text(name) for kind, name in layout.CHAT_TEMPLATES.items() if self.has(name)}
+        return Prompter(self._text(layout.TOKENIZER), templates, self.manifest.lensport.text)
 
     @cached_property
     def embeddings(self) -> TensorFile:
-        return TensorFile(self.folder / layout.EMBEDDINGS)
+        return self._tensors(layout.EMBEDDINGS)
 
     @cached_property
     def decoder_weights(self) -> list[TensorFile]:
         names = [name for name in self.manifest.lensport.files if re.fullmatch(r"decoder.*\.safetensors", name)]
-        return [TensorFile(self.folder / name) for name in names]
+        return [self._tensors(name) for name in names]
 
     @cached_property
     def transports(self) -> TensorFile:
-        return TensorFile(self.folder / layout.TRANSPORTS)
+        return self._tensors(layout.TRANSPORTS)
 
     @cached_property
     def golden(self) -> Golden:
@@ -58,7 +63,13 @@ class Bundle:
         return name in self.manifest.lensport.files
 
     def _text(self, name: str) -> str:
-        return (self.folder / name).read_bytes().decode()
+        if (file := self.held.files.get(name)) is None:
+            return (self.folder / name).read_bytes().decode()
+        file.seek(0)
+        return file.read().decode()
+
+    def _tensors(self, name: str) -> TensorFile:
+        return TensorFile(self.folder / name, self.held.files.get(name))
 
 
 def open_bundle(source: str | PathLike[str], *, revision: str | None = None, digest: str | None = None) -> Bundle:
@@ -69,8 +80,7 @@ def open_bundle(source: str | PathLike[str], *, revision: str | None = None, dig
         raise BadBundle(f"{folder} has digest {found}, not the pinned {brief(digest)}")
     if revision is not None and revision.lower() != manifest.model.revision:
         raise BadBundle(f"{folder} holds model revision {manifest.model.revision}, not the pinned {brief(revision)}")
-    _check_files(folder, manifest)
-    return Bundle(folder, manifest, found)
+    return Bundle(folder, manifest, found, _checked_files(folder, manifest))
 
 
 def read_manifest(folder: Path) -> tuple[Manifest, str]:
@@ -98,7 +108,7 @@ def _locate(source: str) -> Path:
         raise LensportError(f"no bundle at {source}; give a folder from `lensport export`, or owner/repo@revision")
     from lensport.bundle import hub
 
-    return hub.download_bundle(remote[1], remote[2])
+    return hub.download_bundle(remote[1], remote[2], lambda folder: list(read_manifest(folder)[0].lensport.files))
 
 
 def _refuse_newer(path: Path, data: bytes) -> None:
@@ -112,7 +122,7 @@ def _refuse_newer(path: Path, data: bytes) -> None:
         )
 
 
-def _check_files(folder: Path, manifest: Manifest) -> None:
+def _checked_files(folder: Path, manifest: Manifest) -> HeldFiles:
     files = manifest.lensport.files
     for name in (*layout.REQUIRED, *([layout.SCREEN_WEIGHTS] if layout.SCREEN in files else [])):
         if name not in files:
@@ -120,7 +130,7 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
     for name, info in files.items():
         path = folder / name
         plain = re.fullmatch(r"\w[\w./-]*", name) and ".." not in PurePosixPath(name).parts
-        if not plain or not path.resolve().is_relative_to(folder.resolve()):
+        if not plain or not path.resolve().is_relative_to(_home_of(folder)):
             raise BadBundle(f"{brief(name)} in {folder} points outside the bundle's folder")
         if not path.is_file():
             raise BadBundle(f"{path} is missing")
@@ -128,6 +138,15 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
             raise BadBundle(
                 f"{path} is {'truncated' if size < info.size else 'damaged'}: {size} bytes, not {info.size}"
             )
-    for name, found in fingerprints.of_files(folder, files).items():
+    held = HeldFiles(folder, files)
+    for name, found in fingerprints.of_open_files(held.files).items():
         if found != files[name].fingerprint:
             raise BadBundle(f"{folder / name} is damaged: its hash is not the manifest's")
+    return held
+
+
+def _home_of(folder: Path) -> Path:
+    """Where its files may really lie. The Hub cache's `REPO/snapshots/COMMIT` holds only links into that cache."""
+    folder = folder.resolve()
+    in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.parents[2] if in_cache else folder

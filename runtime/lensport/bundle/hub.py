@@ -1,14 +1,15 @@
 """The Hugging Face Hub, always at a commit. Imported lazily: serving a folder never touches it."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from lensport.bundle import layout
 from lensport.errors import LensportError, first_line
 
 
@@ -25,34 +26,40 @@ def hub_errors(repo: str) -> Iterator[None]:
         raise LensportError(f"{repo} has no such revision on the Hub") from error
     except errors.RepositoryNotFoundError as error:
         raise LensportError(f"no folder or Hub repository {repo}; a private one needs HF_TOKEN") from error
-    except (OSError, httpx2.HTTPError, errors.EntryNotFoundError) as error:
+    except (OSError, httpx2.HTTPError, errors.EntryNotFoundError, errors.RevisionResolutionError) as error:
         raise LensportError(f"could not get {repo} from the Hub: {first_line(error)}") from error
 
 
 def resolve_commit(repo: str, revision: str | None) -> str:
     """The commit that a branch, tag or commit names now; offline, the one that the cache last saw."""
-    if revision and re.fullmatch("[0-9a-f]{40}", revision):
-        return revision
     with hub_errors(f"{repo}@{revision}" if revision else repo):
-        try:
-            commit = huggingface_hub.model_info(repo, revision=revision).sha
-        except (errors.OfflineModeIsEnabled, httpx2.TransportError):
-            cached = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-            if not isinstance(cached, str):
-                raise
-            commit = Path(cached).parent.name
-    if commit is None:
-        raise LensportError(f"the Hub names no commit for {repo}")
-    return commit
+        return str(huggingface_hub.resolve_revision(repo, revision=revision).resolved)
 
 
-def download_bundle(repo: str, revision: str) -> Path:
-    """A bundle's folder, fetched once. It holds real files: ONNX Runtime refuses the Hub cache's links."""
+def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[str]]) -> Path:
+    """A bundle's folder, fetched once. `read_names` lists the files of a folder's manifest, which is fetched first."""
     commit = resolve_commit(repo, revision)
     folder = Path(constants.HF_HOME) / "lensport" / repo.replace("/", "--") / commit
     complete = folder / ".complete"
     if not complete.exists():
+        fetch = partial(huggingface_hub.snapshot_download, repo, revision=commit, local_dir=folder)
         with hub_errors(repo):
-            huggingface_hub.snapshot_download(repo, revision=commit, local_dir=folder)
+            if not huggingface_hub.file_exists(repo, layout.MANIFEST, revision=commit):
+                huggingface_hub.repo_info(repo, revision=commit)
+                raise LensportError(f"{repo} is not a bundle; if it is a model, run: lensport export {repo} --out DIR")
+            fetch(allow_patterns=[layout.MANIFEST, layout.DIGEST])
+            fetch(allow_patterns=read_names(folder))
         complete.touch()
     return folder
+
+
+def list_files(repo: str, commit: str) -> list[str]:
+    """Where the Hub does not answer, those that were fetched before."""
+    with hub_errors(repo):
+        try:
+            return huggingface_hub.list_repo_files(repo, revision=commit)
+        except (OSError, httpx2.HTTPError):
+            cached = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots", commit)
+            if not cached.is_dir():
+                raise
+            return [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()]

@@ -21,12 +21,14 @@ SCREEN_WEIGHTS = "screen.safetensors"
 TRANSPORTS = "transports.safetensors"
 
 TOKENIZER = "tokenizer.json"
-CHAT_TEMPLATE = "chat_template.jinja"
+# By transformers' names for them.
+CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
 
 FIT_REPORT = "fit-report.json"
 FIT_PROMPTS = "fit-prompts.jsonl"
 VALIDATION = "validation.json"
 GOLDEN = "fixtures/golden.json"
+GOLDEN_TENSORS = "fixtures/golden.safetensors"
 MODEL_CARD = "README.md"
 
 REQUIRED = (DECODER, READOUT, RESIZE, DECODER_WEIGHTS, EMBEDDINGS, TRANSPORTS, TOKENIZER, GOLDEN)

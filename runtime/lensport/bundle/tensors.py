@@ -7,7 +7,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,9 +45,9 @@ class Extent:
 
 
 class TensorFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, opened: BinaryIO | None = None) -> None:
         self.path = path
-        self._bytes = np.memmap(path, np.uint8, "r")
+        self._bytes = np.memmap(opened or path, np.uint8, "r")
         start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
         header = json.loads(self._bytes[8:start].tobytes())
         self.metadata: dict[str, str] = header.pop("__metadata__", {})

@@ -1,5 +1,6 @@
 """The `lensport` command. Other packages add subcommands through the `lensport.commands` entry points."""
 
+import io
 import os
 import sys
 from importlib import metadata
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from lensport.cli.analyze import analyze
+from lensport.cli.analyze import AnalyzeCommand, analyze
 from lensport.cli.checks import check, verify
 from lensport.cli.evaluate import evaluate
 from lensport.cli.serve import serve
@@ -16,11 +17,18 @@ from lensport.terminal import note
 
 
 def create_cli() -> typer.Typer:
-    cli = typer.Typer(add_completion=False, pretty_exceptions_enable=False, callback=_root, invoke_without_command=True)
+    # Rich's help gives a flag a type, as if it took a value, and cuts long names short.
+    cli = typer.Typer(
+        rich_markup_mode=None,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        callback=_root,
+        invoke_without_command=True,
+    )
     for entry in metadata.entry_points(group="lensport.commands"):
         cli.command(entry.name)(entry.load())
     cli.command()(serve)
-    cli.command()(analyze)
+    cli.command(cls=AnalyzeCommand)(analyze)
     cli.command()(verify)
     cli.command("eval")(evaluate)
     cli.command()(check)
@@ -32,6 +40,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(create_cli()(prog_name="lensport", standalone_mode=False))
     except (LensportError, OSError, MemoryError) as error:

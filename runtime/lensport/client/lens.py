@@ -1,5 +1,6 @@
 """`lensport.open`, and the lens that it gives."""
 
+import base64
 import json
 import os
 import warnings
@@ -24,7 +25,7 @@ from lensport.service.service import EngineOptions, start_service
 from lensport_schemas.messages import PromptToken
 from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
 
-Chat = Sequence[ChatMessage | Mapping[str, str]]
+Chat = Sequence[ChatMessage | Mapping[str, Any]]
 Interventions = Sequence[Intervention | Mapping[str, Any]]
 _LOCAL_JOBS = 64
 
@@ -75,6 +76,10 @@ class Lens:
         pinned_token_ids: Sequence[int] | None = None,
         logprobs: bool = False,
         interventions: Interventions | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
     ) -> Analysis:
         """Read a prompt and generate. The arguments are the protocol's request fields."""
         body = _body(
@@ -91,6 +96,10 @@ class Lens:
             pinned_token_ids=pinned_token_ids,
             logprobs=logprobs,
             interventions=interventions,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
         return Analysis(json.loads(body), self._backend.messages(body))
 
@@ -111,16 +120,20 @@ class Lens:
 
     def tokenize(self, text: str) -> list[PromptToken]:
         """With no special tokens added."""
-        return self._backend.tokenize(text)
+        return self._backend.tokenize(_body(text=text)).tokens
 
-    def token_id(self, text: str) -> int:
-        """The id of text that is one token. Inside a sentence, most words start with a space."""
-        tokens = self.tokenize(text)
-        # SentencePiece puts a space before any text, which doubles one that is already there.
-        exact = [t for t in tokens if t.text == text and "".join(t.text for t in tokens) == f" {text}"]
-        if len(exact or tokens) != 1:
-            raise InvalidRequest(f"{brief(text)} is not one token but {brief([token.text for token in tokens], 200)}")
-        return (exact or tokens)[0].id
+    def token_id(self, text: str | bytes) -> int:
+        """The id of the token with exactly this text, or these bytes. Most words start with a space."""
+        if isinstance(text, bytes):
+            found = self._backend.tokenize(_body(text="", bytes_base64=base64.b64encode(text).decode()))
+        else:
+            found = self._backend.tokenize(_body(text=text))
+        # An older server only splits text, and SentencePiece then puts a space before it.
+        pieces = [token.text for token in found.tokens]
+        token = found.token or (found.tokens[-1] if pieces in ([text], [" ", text]) else None)
+        if token is None:
+            raise InvalidRequest(f"{brief(text)} is not one token" + (f" but {brief(pieces, 200)}" if pieces else ""))
+        return token.id
 
     def close(self) -> None:
         self._backend.close()
@@ -166,6 +179,11 @@ def open(
 
 
 def _body(**fields: object) -> bytes:
+    for name, value in fields.items():
+        try:
+            json.dumps(value, default=_plain, allow_nan=False)
+        except ValueError:
+            raise InvalidRequest(f"{name} must be finite") from None
     return json.dumps({name: value for name, value in fields.items() if value is not None}, default=_plain).encode()
 
 

@@ -18,8 +18,7 @@ from lensport.service.body import parse_body
 from lensport.service.limits import NO_LIMITS
 from lensport.service.requests import PreparedRequest
 from lensport.service.service import Service
-from lensport_schemas.messages import PromptToken
-from lensport_schemas.requests import AnalyzeRequest
+from lensport_schemas.messages import Tokenized
 
 
 class Local:
@@ -31,8 +30,8 @@ class Local:
     def manifest(self) -> dict[str, Any]:
         return dict(json.loads(msgspec.json.encode(self.service.bundle.manifest)))
 
-    def tokenize(self, text: str) -> list[PromptToken]:
-        return self._builder.tokens(self.service.checker.tokenize(text))
+    def tokenize(self, body: bytes) -> Tokenized:
+        return self._builder.tokenized(self.service.checker.tokenize(parse_body(body, NO_LIMITS)))
 
     def messages(self, body: bytes) -> Generator[StreamMessage, None, None]:
         prepared = self._prepare(body)
@@ -48,4 +47,4 @@ class Local:
         return request.token_ids, vectors[:, 1::2], vectors[:, 0::2]
 
     def _prepare(self, body: bytes) -> PreparedRequest:
-        return self.service.checker.prepare(parse_body(body, AnalyzeRequest, NO_LIMITS))
+        return self.service.prepare(parse_body(body, NO_LIMITS))

@@ -1,6 +1,5 @@
 """A `blah-lens-http/1` server, over HTTP."""
 
-import json
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ import msgspec
 from lensport.client.analysis import StreamMessage
 from lensport.errors import LensportError, Unavailable, brief, error_of, first_line
 from lensport_schemas import routes
-from lensport_schemas.messages import Done, Error, Message, PromptToken, Tokenized
+from lensport_schemas.messages import Done, Error, Message, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
@@ -45,8 +44,9 @@ class Remote:
     def manifest(self) -> dict[str, Any]:
         return dict(self.json(routes.MANIFEST))
 
-    def tokenize(self, text: str) -> list[PromptToken]:
-        return list(self.json(routes.TOKENIZE, json.dumps({"text": text}).encode(), Tokenized).tokens)
+    def tokenize(self, body: bytes) -> Tokenized:
+        found: Tokenized = self.json(routes.TOKENIZE, body, Tokenized)
+        return found
 
     def messages(self, body: bytes) -> Generator[StreamMessage, None, None]:
         with self.request(routes.ANALYZE, body) as response:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from lensport.datasets import prose, tables
-from lensport.datasets.lines import CorpusError, read_lines
+from lensport.datasets.lines import COMPRESSIONS, CorpusError
 from lensport.terminal import note
 
 _PROSE = {"lines": prose.by_line, "paragraphs": prose.by_paragraph}
@@ -13,16 +13,19 @@ _TABLES = {
     "jsonl": tables.from_json_lines,
     "json": tables.from_json,
     "csv": tables.from_csv,
+    "tsv": tables.from_unquoted_tsv,
     "parquet": tables.from_parquet,
 }
-_SUFFIXES = {".ndjson": "jsonl", ".tsv": "csv", ".pq": "parquet"} | {f".{name}": name for name in _TABLES}
+# Spreadsheets and pandas quote a .tsv as they do a .csv.
+_SUFFIXES = {f".{name}": name for name in _TABLES} | {".ndjson": "jsonl", ".tsv": "csv", ".pq": "parquet"}
 
 
 def read_corpus(path: Path, count: int, kind: str = "auto", column: str | None = None) -> list[str]:
     """Blank prompts are left out, and the others lose the white space around them."""
     if not path.is_file():
         raise CorpusError(path, None, "no such file")
-    kind = _format_of(path) if kind == "auto" else kind
+    if kind == "auto":
+        kind = _SUFFIXES.get(_suffix_of(path)) or prose.layout_of(path)
     if column is not None and kind in _PROSE:
         raise CorpusError(path, None, "plain text has no columns; drop --column, or name the --corpus-format")
     texts = _PROSE[kind](path) if kind in _PROSE else _TABLES[kind](path, column or "text")
@@ -35,16 +38,5 @@ def read_corpus(path: Path, count: int, kind: str = "auto", column: str | None =
     return prompts
 
 
-def _format_of(path: Path) -> str:
-    with path.open("rb") as file:
-        if file.read(4) == b"PAR1":
-            return "parquet"
-    named = _SUFFIXES.get(path.suffix.lower())
-    if named and named != "jsonl":
-        return named
-    start = "".join(itertools.islice(read_lines(path), 20)).lstrip()
-    if named:
-        return "json" if start.startswith("[") else named
-    if re.match(r'\{ *"[^\n]*\}\s*(\n|$)', start):
-        return "jsonl"
-    return "json" if re.match(r'\{\s*"|\[\s*["{]', start) else prose.layout_of(path)
+def _suffix_of(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()

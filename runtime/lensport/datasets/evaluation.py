@@ -1,5 +1,6 @@
 """pass@k of both lenses on an evaluation set: how often a concept that the model needs shows at some site."""
 
+import difflib
 import itertools
 import json
 from collections import Counter
@@ -12,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.engine.request import EngineRequest, all_columns
-from lensport.errors import InvalidRequest, LensportError, first_line
+from lensport.errors import InvalidRequest, LensportError, brief, first_line
 from lensport.service.service import Service
+from lensport.terminal import note
+from lensport.text.chat import Chat
 from lensport_schemas.requests import MODES, ChatMessage
 
 KS = (1, 10, 100)
@@ -64,6 +67,9 @@ def read_set(path: Path) -> EvaluationSet:
     items = content.get("items") if isinstance(content, dict) else content
     if not isinstance(items, list) or not items:
         raise LensportError(f'{path} has no items; a set is {{"items": [{{"prompt": ..., "intermediates": [...]}}]}}')
+    for key in sorted({key for item in items if isinstance(item, dict) for key in item} - set(Item.__struct_fields__)):
+        for meant in difflib.get_close_matches(key.strip().lower(), Item.__struct_fields__, 1, 0.75):
+            note(f"Warning: {path} has items with {brief(key)}, which is ignored; did you mean {meant!r}?")
     return EvaluationSet(path.stem, items)
 
 
@@ -101,7 +107,7 @@ def _ranks(service: Service, entry: Any) -> tuple[NDArray[np.int64], int]:
     """`[sites, modes, intermediates]`, and how many of the item's intermediates are not one token."""
     try:
         item = msgspec.convert(entry, Item)
-        token_ids = _read_up_to(service, item)
+        token_ids = _read_up_to(service, item, entry)
         spellings = [ids for word in item.intermediates if (ids := _spellings(service, str(word)))]
     except msgspec.ValidationError as error:
         raise _Unscored(f"malformed ({error})") from error
@@ -119,7 +125,7 @@ def _ranks(service: Service, entry: Any) -> tuple[NDArray[np.int64], int]:
     return best.reshape(-1, len(MODES), len(spellings)), len(item.intermediates) - len(spellings)
 
 
-def _read_up_to(service: Service, item: Item) -> list[int]:
+def _read_up_to(service: Service, item: Item, entry: Any) -> list[int]:
     """The ids up to the token before the target. A prompt's final space often belongs to the target's first token."""
     prompter = service.bundle.prompter
     if isinstance(item.prompt, str):
@@ -128,7 +134,7 @@ def _read_up_to(service: Service, item: Item) -> list[int]:
             pairs = zip(ids, prompter.prompt_ids(f"{item.prompt}{item.target}"), strict=False)
             ids = [token_id for token_id, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
     else:
-        ids = prompter.chat_ids(item.prompt)
+        ids = prompter.chat_ids(Chat(entry["prompt"]))
     if not 0 < len(ids) <= service.checker.context:
         raise _Unscored("the prompt is longer than the context" if ids else "the prompt is empty")
     if not all(map(prompter.vocabulary.is_real, ids)):
@@ -138,9 +144,9 @@ def _read_up_to(service: Service, item: Item) -> list[int]:
 
 def _spellings(service: Service, word: str) -> list[int]:
     """The word's single tokens, with and without a space before it."""
-    prompter, word = service.bundle.prompter, word.strip()
-    found = [ids[0] for text in (word, f" {word}") if word and len(ids := prompter.text_ids(text)) == 1]
-    return [i for i in found if prompter.vocabulary.is_real(i) and i not in prompter.vocabulary.special_ids]
+    vocabulary, word = service.bundle.prompter.vocabulary, word.strip()
+    found = [vocabulary.id_of(text.encode(errors="surrogatepass")) for text in (word, f" {word}") if word]
+    return [i for i in found if i is not None and i not in vocabulary.special_ids]
 
 
 def _estimate(values: NDArray[np.float64]) -> Estimate:

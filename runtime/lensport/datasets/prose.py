@@ -1,8 +1,12 @@
-"""Plain text as prompts: one a line, or one a paragraph where the text is hard-wrapped."""
+"""Plain text as prompts: one a line, or one a paragraph where the text is plainly hard-wrapped."""
 
+import contextlib
 import itertools
+import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from statistics import mean
 
 from lensport.datasets.lines import CorpusError, read_lines
 
@@ -20,27 +24,41 @@ def by_paragraph(path: Path) -> Iterator[str]:
 
 
 def layout_of(path: Path) -> str:
-    """`lines` or `paragraphs`, from how the file's first lines break."""
+    """`lines` or `paragraphs`. No suffix tells these apart, so a file that could be read in two ways is refused."""
     blocks = list(_blocks(itertools.islice(read_lines(path), _SAMPLE_LINES)))
+    if other := _structured_format([line for block in blocks for line in block]):
+        raise _two_ways(path, "this looks like a table or JSON", other)
     breaks = [pair for block in blocks for pair in itertools.pairwise(block)]
     if not breaks:
         return "lines"
-    lengths = sorted(len(line) for line, _ in breaks)
-    width = lengths[len(lengths) * 9 // 10]
-    full = sum(len(line) + 1 + len(following.split()[0]) > 0.85 * width for line, following in breaks)
-    unfinished = sum(not line.endswith(_SENTENCE_ENDS) for line, _ in breaks)
-    wrapped = width <= _WIDEST_WRAP and full >= 0.7 * len(breaks) and unfinished >= 0.5 * len(breaks)
-    if wrapped and len(blocks) > 1:
-        return "paragraphs"
-    carried_on = sum(following.lstrip()[0].islower() for _, following in breaks)
-    if wrapped and carried_on >= 0.3 * len(breaks):
-        raise CorpusError(
-            path,
-            "line 1",
-            "this looks hard-wrapped, but no blank line parts its paragraphs; "
-            "add some, or pass --corpus-format lines or --corpus-format paragraphs",
-        )
-    return "lines"
+    width = sorted(len(line) for line, _ in breaks)[len(breaks) * 9 // 10]
+    full = mean(len(line) + 1 + len(following.split()[0]) > 0.85 * width for line, following in breaks)
+    unfinished = mean(not line.endswith(_SENTENCE_ENDS) for line, _ in breaks)
+    if width > _WIDEST_WRAP or full < 0.7 or unfinished < 0.5:
+        return "lines"
+    # Lines of one length may still be a list. Wrapped prose also carries on in lower case, and ends its paragraphs.
+    carries_on = mean(following.lstrip()[0].islower() for _, following in breaks) >= 0.3
+    ends_paragraphs = len(blocks) > 1 and mean(block[-1].endswith(_SENTENCE_ENDS) for block in blocks) >= 0.5
+    if carries_on != ends_paragraphs:
+        raise _two_ways(path, "this may be hard-wrapped", "paragraphs")
+    return "paragraphs" if carries_on else "lines"
+
+
+def _structured_format(lines: list[str]) -> str | None:
+    if not lines:
+        return None
+    first = lines[0].strip()
+    with contextlib.suppress(ValueError, RecursionError):
+        if first in ("[", "{") or isinstance(value := json.loads(first), list):
+            return "json"
+        if isinstance(value, dict):
+            return "jsonl"
+    has_header = re.search(r'(?i)(^|[,;|])"?text"?([,;|]|$)', first)
+    return "csv" if has_header or all("\t" in line.strip() for line in lines[:20]) else None
+
+
+def _two_ways(path: Path, doubt: str, other: str) -> CorpusError:
+    return CorpusError(path, "line 1", f"{doubt}; pass --corpus-format {other}, or --corpus-format lines")
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:

@@ -11,7 +11,7 @@ from lensport.engine.request import EngineRequest, ResultChunk
 from lensport.engine.runner import ModelRunner
 from lensport.engine.scheduler import Chunk, Scheduler
 from lensport.engine.sequence import Sequence
-from lensport.errors import LensportError, Unavailable, first_line
+from lensport.errors import BadBundle, LensportError, Unavailable, first_line
 
 _POLL_SECONDS = 0.05
 # A reader that is only a little behind keeps its slots, since its sequence would have to be computed again.
@@ -54,7 +54,8 @@ class Engine:
         if os.getpid() != self._pid:
             raise Unavailable("the engine does not survive a fork; open the bundle in each process (no --preload)")
         if self._stopped is not None:
-            raise Unavailable(str(self._stopped))
+            raise type(self._stopped)(str(self._stopped))
+        self.runner.bundle.held.require_unchanged()
 
     def submit(self, request: EngineRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
         job, sequence = Job(request, reader_left, self._wake.set), Sequence(request)
@@ -130,7 +131,13 @@ class Engine:
 
     def _run(self, batch: list[Chunk]) -> None:
         try:
+            # Before, since reading a truncated map kills the process, and after, so that no other answer leaves.
+            self.runner.bundle.held.require_unchanged()
             outcomes = self.runner.step(batch)
+            self.runner.bundle.held.require_unchanged()
+        except BadBundle as error:
+            self._stop(error)
+            return
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             self._recover(batch, error)
             return

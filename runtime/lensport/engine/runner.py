@@ -36,7 +36,7 @@ class _Share:
 
 class ModelRunner:
     def __init__(self, backend: Backend, bundle: Bundle) -> None:
-        self.backend = backend
+        self.backend, self.bundle = backend, bundle
         self._sites = len(bundle.sites)
         self._eos_ids = frozenset(bundle.manifest.lensport.text.eos_ids)
 

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from lensport.engine.request import ResultChunk
 from lensport.outputs.numbers import Reported, report
-from lensport.service.requests import PreparedRequest
+from lensport.service.requests import PreparedRequest, Tokenization
 from lensport.service.service import Event
 from lensport.text.vocabulary import Vocabulary
-from lensport_schemas.messages import Done, Meta, PinnedToken, Prompt, PromptToken, Result, Token, TopToken
+from lensport_schemas.messages import Done, Meta, PinnedToken, Prompt, PromptToken, Result, Token, Tokenized, TopToken
 
 
 class MessageBuilder:
@@ -33,6 +33,11 @@ class MessageBuilder:
 
     def tokens(self, token_ids: list[int]) -> list[PromptToken]:
         return [PromptToken(position, i, *self._spelling(i)) for position, i in enumerate(token_ids)]
+
+    def tokenized(self, found: Tokenization) -> Tokenized:
+        return Tokenized(
+            self.tokens(found.token_ids), None if found.exact_id is None else self.tokens([found.exact_id])[0]
+        )
 
     def _token_messages(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[Token]:
         request, is_read = prepared.request, set(chunk.read.tolist())

@@ -3,24 +3,21 @@
 import logging
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import TypeVar
 
 import falcon
 
 from lensport.engine.job import Job
-from lensport.errors import BodyTooLarge, LensportError
+from lensport.errors import LensportError
 from lensport.outputs.ndjson import LineEncoder, error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
+from lensport.server.bodies import Bodies
 from lensport.server.monitor import Monitor
 from lensport.server.settings import Settings
-from lensport.service.body import parse_body
 from lensport.service.service import Service
-from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
 
 NDJSON = "application/x-ndjson"
 _PIECE_BYTES = 2**17
-T = TypeVar("T")
 log = logging.getLogger("lensport")
 
 
@@ -30,14 +27,16 @@ class Analyze:
     ) -> None:
         self._service, self._settings, self._access = service, settings, access
         self._admission, self._monitor = admission, monitor
+        self._bodies = Bodies(settings)
         self._encoder = LineEncoder(service.bundle.prompter.vocabulary)
 
     def on_post(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
+        self._service.engine.require_alive()
         self._admission.take()
         places = 1
         try:
-            prepared = self._service.checker.prepare(self._read(request, AnalyzeRequest))
+            prepared = self._bodies.process(request, self._service.prepare, admitted=True)
             while places < prepared.request.slots:
                 self._admission.take(places)
                 places += 1
@@ -53,14 +52,13 @@ class Analyze:
 
     def on_post_tokenize(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
-        token_ids = self._service.checker.tokenize(self._read(request, TokenizeRequest).text)
-        response.data = b'{"tokens":%b}\n' % self._encoder.tokens(token_ids)
+        self._service.engine.require_alive()
+        response.data = self._bodies.process(request, self._tokenize, admitted=False)
 
-    def _read(self, request: falcon.Request, kind: type[T]) -> T:
-        """JSON whatever the Content-Type says: curl's default would have Falcon read a form."""
-        if (request.content_length or 0) > self._settings.max_body_bytes:
-            raise BodyTooLarge(self._settings.max_body_bytes)
-        return parse_body(request.bounded_stream.read(), kind, self._settings)
+    def _tokenize(self, fields: object) -> bytes:
+        found = self._service.checker.tokenize(fields)
+        exact = b"null" if found.exact_id is None else self._encoder.tokens([found.exact_id])[1:-1]
+        return b'{"tokens":%b,"token":%b}\n' % (self._encoder.tokens(found.token_ids), exact)
 
     def _finish(self, request: falcon.Request, job: Job, places: int, outcome: str) -> None:
         left = job.reader_left

@@ -14,7 +14,8 @@ from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.analyze import NDJSON, Analyze, as_lensport_error
 from lensport.server.monitor import Monitor
-from lensport.server.settings import Settings, read_settings
+from lensport.server.options import read_settings
+from lensport.server.settings import Settings
 from lensport.server.status import Status
 from lensport.service.service import EngineOptions, start_service
 from lensport_schemas import routes

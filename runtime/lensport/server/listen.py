@@ -2,6 +2,8 @@
 
 import ipaddress
 import logging
+import math
+import os
 import signal
 import socket
 import threading
@@ -21,6 +23,9 @@ from lensport.server.app import App
 _SPARE_THREADS = 8
 _UNSENT_BYTES = 2**18
 _SECONDS_TO_FLUSH = 2
+_SECONDS_BETWEEN_WARNINGS = 60
+
+log = logging.getLogger("lensport")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -47,12 +52,15 @@ def is_loopback(listener: socket.socket) -> bool:
 
 def create_server(app: App, listener: socket.socket) -> Any:
     settings = app.settings
+    threads = settings.max_running + settings.max_waiting + _SPARE_THREADS
     server: Any = waitress.server.create_server(
         app,
         sockets=[listener],
         ident="lensport",
-        threads=settings.max_running + settings.max_waiting + _SPARE_THREADS,
-        connection_limit=1000,
+        threads=threads,
+        # Past this waitress stops accepting. Idle connections make way long before, so only busy ones could reach it.
+        connection_limit=settings.max_connections + 2 * threads,
+        recv_bytes=2**16,
         asyncore_use_poll=True,
         channel_timeout=60,
         # A reader that is dropped gets its one log line from the app, and no traceback besides.
@@ -78,13 +86,18 @@ def create_server(app: App, listener: socket.socket) -> Any:
     return server
 
 
+def exit_at_once(number: int, _frame: object) -> None:
+    """What a signal does by default, except in a container's first process, which the kernel spares."""
+    os._exit(128 + number)
+
+
 def run_until_signalled(app: App, server: Any, when_ready: Callable[[], None]) -> None:
     """A second signal ends the process without waiting."""
     stop = threading.Event()
 
     def begin_stopping(number: int, _frame: object) -> None:
         stop.set()
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, exit_at_once)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, begin_stopping)
@@ -116,4 +129,19 @@ def _channel_class(app: App) -> type[HTTPChannel]:
             self.close_on_finish, self.content_length = True, len(line)
             self.write(line)
 
-    return type("Channel", (HTTPChannel,), {"error_task_class": Refusal})
+    class Channel(HTTPChannel):
+        error_task_class = Refusal
+        warned = -math.inf
+
+        def add_channel(self, map: Any = None) -> None:
+            """At the limit, the connection that has gone longest without a request makes way."""
+            others = [each for each in cast(Any, self.server).active_channels.values() if not each.will_close]
+            idle = [each for each in others if not each.requests and not each.total_outbufs_len]
+            if idle and len(others) >= app.settings.max_connections:
+                min(idle, key=lambda each: each.last_activity).will_close = True
+                if time.monotonic() - Channel.warned > _SECONDS_BETWEEN_WARNINGS:
+                    Channel.warned = time.monotonic()
+                    log.warning("%d connections are open (max_connections); closing idle ones", len(others))
+            super().add_channel(map)
+
+    return Channel

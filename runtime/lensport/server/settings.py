@@ -1,12 +1,8 @@
 """A server's options. Each can also come from a `LENSPORT_*` variable."""
 
-import os
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from lensport.backend.device import Provider
 from lensport.errors import LensportError, brief
@@ -25,6 +21,7 @@ class Settings(Limits):
     digest: str | None = None
     max_running: int = 8
     max_waiting: int = 16
+    max_connections: int = 512
     stall_timeout: float = 30.0
     heartbeat: float = 10.0
     drain_timeout: float = 25.0
@@ -40,6 +37,8 @@ class Settings(Limits):
             "threads": 1,
             "max_running": 1,
             "max_waiting": 0,
+            "device_id": 0,
+            "max_connections": 1,
             "drain_timeout": 0,
             "stall_timeout": 1e-3,
             "heartbeat": 1e-3,
@@ -47,6 +46,8 @@ class Settings(Limits):
         for name, floor in least.items():
             if (value := getattr(self, name)) is not None and not floor <= value <= 10**6:
                 raise LensportError(f"{name} can't be {value}")
+        given = [self.cors_origin] if isinstance(self.cors_origin, str) else self.cors_origin
+        object.__setattr__(self, "cors_origin", tuple(" ".join(given).replace(",", " ").split()))
         for origin in self.cors_origin:
             if not re.fullmatch(_ORIGIN, origin):
                 raise LensportError(f"cors_origin must name an origin like https://example.org, not {brief(origin)}")
@@ -61,25 +62,3 @@ class Settings(Limits):
                 f"the token in {self.token_file or 'LENSPORT_TOKEN'} must be visible ASCII, and not empty"
             )
         return token and token.strip()
-
-
-def read_settings(**given: Any) -> Settings:
-    """What is given and not None, then the environment, then the defaults."""
-    values: dict[str, Any] = {}
-    for setting in fields(Settings):
-        variable = f"LENSPORT_{setting.name.upper()}"
-        text = os.environ.get(variable)
-        if given.get(setting.name) is None and (text or (text is not None and setting.name == "token")):
-            try:
-                values[setting.name] = msgspec.convert(_parsed(setting.type, text), setting.type, strict=False)
-            except msgspec.ValidationError as error:
-                raise LensportError(f"{variable} can't be {brief(text)}: {error}") from error
-    return Settings(**values | {name: value for name, value in given.items() if value is not None})
-
-
-def _parsed(kind: object, text: str) -> object:
-    if kind == tuple[str, ...]:
-        return text.replace(",", " ").split()
-    if kind is bool:
-        return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
-    return text

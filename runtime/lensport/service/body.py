@@ -2,48 +2,62 @@
 
 import json
 import re
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
-import numpy as np
 
 from lensport.errors import BodyTooLarge, InvalidRequest, first_line
 from lensport.service.limits import Limits
 
 T = TypeVar("T")
+# These reach a chat template as they are, where 8.0 does not print as 8.
+_FOR_THE_TEMPLATE = ("chat", "tools", "chat_template_kwargs")
 
 
-def parse_body(body: bytes, kind: type[T], limits: Limits) -> T:
+def parse_body(body: bytes, limits: Limits) -> Any:
     if len(body) > limits.max_body_bytes:
         raise BodyTooLarge(limits.max_body_bytes)
+    too_deep = InvalidRequest(f"the JSON nests deeper than the limit of {limits.max_json_depth} (max_json_depth)")
     try:
-        text = body.decode(json.detect_encoding(body))
-        if _depth(text) > limits.max_json_depth:
-            raise InvalidRequest(f"the JSON nests deeper than the limit of {limits.max_json_depth} (max_json_depth)")
-        value = json.loads(text, parse_float=_number, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(body, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise InvalidRequest(f"the body is not JSON: {first_line(error)}") from error
+    if _depth(value) > limits.max_json_depth:
+        raise too_deep
+    return value
+
+
+def typed(value: Any, kind: type[T]) -> T:
+    """To JSON Schema, `8.0` is an integer. msgspec's lax mode would take `"8"` too."""
     try:
+        if isinstance(value, dict):
+            value = {key: item if key in _FOR_THE_TEMPLATE else _with_integers(item) for key, item in value.items()}
         return msgspec.convert(value, kind)
     except UnicodeEncodeError:
         raise InvalidRequest("the request has a lone surrogate, which is no character") from None
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, RecursionError) as error:
         raise InvalidRequest(re.sub(r"(?s)(.{150}).{4,}(.{100})$", r"\1...\2", str(error), count=1)) from error
 
 
-def _number(literal: str) -> float | int:
-    """To JSON Schema, `8.0` is an integer."""
-    value = float(literal)
-    return int(value) if value.is_integer() and abs(value) <= 2**63 else value
+def _with_integers(value: Any) -> Any:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) <= 2**63 else value
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [item if type(item) is int else _with_integers(item) for item in value]
+    return value
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def _depth(text: str) -> int:
-    """Counted before parsing, which would recurse."""
-    codes = np.frombuffer(text.replace("\\\\", "").replace('\\"', "").encode(), np.uint8)
-    outside = ~np.logical_xor.accumulate(codes == ord('"'))
-    opens, closes = (outside & ((codes == ord(a)) | (codes == ord(b))) for a, b in ("[{", "]}"))
-    return int((opens.astype(np.int8) - closes).cumsum(dtype=np.int32).max(initial=0))
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if type(item) in (list, dict)]:
+        depth += 1
+        level = [inner for item in level for inner in (item.values() if type(item) is dict else item)]
+    return depth

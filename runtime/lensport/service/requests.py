@@ -4,16 +4,20 @@ import math
 import secrets
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass
+from typing import Any
 
 from lensport.backend.decoder import Edit
 from lensport.bundle.folder import Bundle
 from lensport.engine.edits import edits_of
 from lensport.engine.request import EngineRequest, column_of
 from lensport.errors import InvalidRequest, UnsupportedSite, brief
+from lensport.service.body import typed
 from lensport.service.limits import Limits
-from lensport_schemas.requests import AnalyzeRequest, Intervention, Mode, Steer, Swap
+from lensport.text.chat import Chat
+from lensport_schemas.requests import AnalyzeRequest, Intervention, Mode, Steer, Swap, TokenizeRequest
 
 _STRONGEST_STEER = 1e6
+_CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +37,22 @@ class PreparedRequest:
     cells: list[Cell]
 
 
+@dataclass(frozen=True, slots=True)
+class Tokenization:
+    """`exact_id` is the one token that has the text's very bytes."""
+
+    token_ids: list[int]
+    exact_id: int | None
+
+
 class RequestChecker:
     def __init__(self, bundle: Bundle, limits: Limits, context: int) -> None:
         self._bundle, self._limits = bundle, limits
         self._site_index = {site: index for index, site in enumerate(bundle.sites)}
         self.context = context
 
-    def prepare(self, request: AnalyzeRequest) -> PreparedRequest:
+    def prepare(self, fields: Any) -> PreparedRequest:
+        request = typed(fields, AnalyzeRequest)
         limits, pins, interventions = (
             self._limits,
             request.pinned_token_ids or [],
@@ -53,7 +66,7 @@ class RequestChecker:
         _within(interventions, limits.max_interventions, "interventions", "max_interventions")
         self._require_real(pins, "pinned_token_ids")
         sites = self._bundle.sites if request.sites is None else self._known_sites(request.sites)
-        modes, token_ids = list(dict.fromkeys(request.modes)), self._token_ids(request)
+        modes, token_ids = list(dict.fromkeys(request.modes)), self._token_ids(request, fields)
         wanted = [(s, m, column_of(self._site_index[s], m, len(self._site_index))) for s in sites for m in modes]
         columns = tuple(dict.fromkeys(column for _, _, column in wanted))
         checked = EngineRequest(
@@ -71,20 +84,27 @@ class RequestChecker:
         cells = [Cell(site, mode, columns.index(column)) for site, mode, column in wanted]
         return PreparedRequest(checked, sites, modes, cells)
 
-    def tokenize(self, text: str) -> list[int]:
-        return self._usable(self._bundle.prompter.text_ids(text, self.context), "text")
+    def tokenize(self, fields: Any) -> Tokenization:
+        request, prompter = typed(fields, TokenizeRequest), self._bundle.prompter
+        token_ids = self._usable(prompter.text_ids(request.text, self.context), "text")
+        return Tokenization(token_ids, prompter.vocabulary.id_of(request.bytes_base64 or request.text.encode()))
 
-    def _token_ids(self, request: AnalyzeRequest) -> list[int]:
+    def _token_ids(self, request: AnalyzeRequest, fields: Any) -> list[int]:
+        """A chat's messages come from `fields`, which has all their keys."""
         given = [name for name in ("prompt", "chat", "input_token_ids") if getattr(request, name) is not None]
         if len(given) != 1:
             raise InvalidRequest(
                 f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(given) or 'none'}"
             )
+        if request.chat is None and (unused := [name for name in _CHAT_FIELDS if getattr(request, name) is not None]):
+            raise InvalidRequest(f"{unused[0]} goes with `chat`, not with `{given[0]}`")
         if request.prompt is not None:
             ids = self._bundle.prompter.prompt_ids(request.prompt, self.context)
         elif request.chat is not None:
             _within(request.chat, self._limits.max_chat_messages, "chat", "max_chat_messages")
-            ids = self._bundle.prompter.chat_ids(request.chat, self.context)
+            endings = (request.add_generation_prompt, request.continue_final_message)
+            chat = Chat(fields["chat"], request.tools, request.chat_template_kwargs or {}, *endings)
+            ids = self._bundle.prompter.chat_ids(chat, self.context)
         else:
             ids = request.input_token_ids or []
         if not ids:

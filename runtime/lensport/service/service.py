@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import Any
 
 from lensport.backend import heap
 from lensport.backend.device import Provider
@@ -42,6 +43,11 @@ class Service:
     @property
     def backend(self) -> Backend:
         return self.proven.runner.backend
+
+    def prepare(self, fields: Any) -> PreparedRequest:
+        """`fields` is a request as plain JSON values."""
+        self.engine.require_alive()
+        return self.checker.prepare(fields)
 
     def submit(self, prepared: PreparedRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
         return self.engine.submit(prepared.request, reader_left)
@@ -87,6 +93,7 @@ def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Ser
         device = open_device(bundle, options.provider, threads=options.threads, device_id=options.device_id)
         slots = options.max_running + SPARE_SLOTS
         proven.append(load_proven(bundle, device, screening=options.screening, slots=slots, context=context))
+        bundle.held.require_in_place()
         return proven[0].runner
 
     engine = Engine(load, max_running=options.max_running, stall_timeout=options.stall_timeout)

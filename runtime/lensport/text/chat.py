@@ -1,17 +1,43 @@
 """A model's chat template, rendered as transformers renders it. Messages are data, never templates."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser, sandbox, utils
 
-from lensport.errors import InvalidRequest, first_line
-from lensport_schemas.requests import ChatMessage
+from lensport.errors import InvalidRequest, brief, first_line
 
-_CUT = "LENSPORT_CONTINUES_HERE"
+Message = Mapping[str, Any]
+# transformers' own, so that a template which measures or cuts a message sees the same text.
+_CUT = "CONTINUE_FINAL_MESSAGE_TAG "
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """The arguments of `apply_chat_template`. Unless told, a final assistant message is continued."""
+
+    messages: Sequence[Message]
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    @property
+    def continues(self) -> bool:
+        if self.continue_final_message is not None:
+            return self.continue_final_message
+        return self.add_generation_prompt is None and self.messages[-1]["role"] == "assistant"
+
+    @property
+    def opens_a_turn(self) -> bool:
+        return not self.continues if self.add_generation_prompt is None else self.add_generation_prompt
 
 
 class ChatTemplate:
@@ -20,33 +46,79 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
-        self._template = environment.from_string(source)
+        environment.globals.update(
+            raise_exception=_raise,
+            strftime_now=lambda form: datetime.now().strftime(form),
+            dict=_DictMaker(fromkeys=lambda *args: dict.fromkeys(*args)),
+            namespace=_Namespace,
+        )
+        self._source, self._template = source, environment.from_string(source)
         self._special_tokens = special_tokens
+        self._reserved = {*_OWN_VARIABLES, *special_tokens, *environment.globals}
 
-    def prompt(self, messages: Sequence[ChatMessage]) -> str:
-        """The text that the assistant continues: a new turn, or its own final message."""
-        *earlier, last = messages
-        if last.role != "assistant":
-            return self.render(messages, generation_prompt=True)
-        marked = ChatMessage(last.role, f"{last.content}{_CUT} ")
-        before, found, after = self.render([*earlier, marked], generation_prompt=False).rpartition(_CUT)
-        if not found:
-            raise InvalidRequest("this model's chat template can't continue a final assistant message")
+    def render(self, chat: Chat) -> str:
+        if chat.continues and chat.opens_a_turn:
+            raise InvalidRequest("continue_final_message and add_generation_prompt can't both be true")
+        if taken := sorted(self._reserved & set(chat.variables)):
+            raise InvalidRequest(f"chat_template_kwargs can't replace the template's own {brief(taken[0])}")
+        messages = [_normalized(message) for message in chat.messages]
+        if not chat.continues:
+            return self._render(messages, chat)
+        final = _mark_end(messages[-1])
+        rendered = self._render(messages, chat)
+        before, found, after = rendered.rpartition(_CUT.strip())
+        if not found or final.strip() not in rendered or "content" not in self._source:
+            raise InvalidRequest("this model's chat template drops or changes the final message, so it can't continue")
         # A template that trimmed the mark's trailing space would have trimmed the message's too.
         return before if after.startswith(" ") else before.rstrip()
 
-    def render(self, messages: Sequence[ChatMessage], *, generation_prompt: bool) -> str:
+    def _render(self, messages: list[dict[str, Any]], chat: Chat) -> str:
+        own = {"messages": messages, "tools": chat.tools, "documents": None, "add_generation_prompt": chat.opens_a_turn}
         try:
-            return self._template.render(
-                messages=[{"role": message.role, "content": message.content} for message in messages],
-                add_generation_prompt=generation_prompt,
-                tools=None,
-                documents=None,
-                **self._special_tokens,
-            )
+            return self._template.render({**self._special_tokens, **chat.variables, **own})
         except Exception as error:  # A template can fail in any way on roles that it doesn't expect.
             raise InvalidRequest(f"the model's chat template refused this chat: {first_line(error)}") from error
+
+
+def _normalized(message: Message) -> dict[str, Any]:
+    """transformers drops null keys, and gives reasoning under both of the names that templates read."""
+    kept = {key: value for key, value in message.items() if value is not None}
+    reasoning = [kept[key] for key in _REASONING_KEYS if key in kept]
+    return {"thinking": reasoning[0], **kept, "reasoning_content": reasoning[0]} if reasoning else kept
+
+
+def _mark_end(message: dict[str, Any]) -> str:
+    """Gives the text that was marked."""
+    content = message.get("content")
+    if isinstance(content, str):
+        message["content"] = content + _CUT
+        return content
+    if not content:
+        raise InvalidRequest("the final message has no text to continue; send continue_final_message: false")
+    *earlier, last = content
+    message["content"] = [*earlier, {**last, "text": last["text"] + _CUT}]
+    return str(last["text"])
+
+
+class _DictMaker(SimpleNamespace):
+    """`dict` for a stranger's template: the class itself would hand it methods that change any dictionary."""
+
+    def __call__(self, *args: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*args, **items)
+
+
+class _Namespace(utils.Namespace):
+    """With no names that start with an underscore, which could pose as Python's own."""
+
+    def __init__(self, /, *args: Any, **items: Any) -> None:
+        utils.Namespace.__init__(self)
+        for name, value in dict(*args, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"a namespace can't hold {name!r}")
+        utils.Namespace.__setitem__(self, name, value)
 
 
 class _GenerationTag(ext.Extension):
@@ -59,8 +131,10 @@ class _GenerationTag(ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _raise(message: str) -> NoReturn:

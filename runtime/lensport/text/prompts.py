@@ -1,20 +1,20 @@
 """Prompts and chats as the token ids that the model reads."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping
 
 from lensport.errors import InvalidRequest
-from lensport.text.chat import ChatTemplate
+from lensport.text.chat import Chat, ChatTemplate
 from lensport.text.vocabulary import Vocabulary
 from lensport_schemas.manifest import TextRules
-from lensport_schemas.requests import ChatMessage
 
 
 class Prompter:
     """With a `limit`, text of far more tokens than that is encoded only far enough to pass it."""
 
-    def __init__(self, tokenizer_json: str, chat_template: str | None, rules: TextRules) -> None:
+    def __init__(self, tokenizer_json: str, templates: Mapping[str, str], rules: TextRules) -> None:
         self.vocabulary = Vocabulary(tokenizer_json, rules.embedding_rows)
-        self.template = ChatTemplate(chat_template, rules.template_tokens) if chat_template else None
+        self.templates = {kind: ChatTemplate(source, rules.template_tokens) for kind, source in templates.items()}
         self.rules = rules
 
     def prompt_ids(self, text: str, limit: int | None = None) -> list[int]:
@@ -22,12 +22,20 @@ class Prompter:
         bos = self.rules.added_bos_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
-    def chat_ids(self, messages: Sequence[ChatMessage], limit: int | None = None) -> list[int]:
-        if self.template is None:
+    def chat_ids(self, chat: Chat, limit: int | None = None) -> list[int]:
+        template = self.templates.get(
+            "tool_use" if chat.tools is not None and "tool_use" in self.templates else "default"
+        )
+        if template is None:
             raise InvalidRequest("this model has no chat template; send `prompt` instead of `chat`")
-        if not messages:
+        if not chat.messages:
             raise InvalidRequest("`chat` has no messages")
-        return self.text_ids(self.template.prompt(messages), limit)
+        if self.rules.escapes_control_tokens:
+            given = json.dumps([chat.messages, chat.tools, chat.variables], ensure_ascii=False)
+            if found := self.vocabulary.added_token_in(given):
+                cause = f"this model's tokenizer escapes {found} inside a message, which lensport does not do"
+                raise InvalidRequest(f"{cause}; send input_token_ids")
+        return self.text_ids(template.render(chat), limit)
 
     def text_ids(self, text: str, limit: int | None = None) -> list[int]:
         """With no special tokens added."""

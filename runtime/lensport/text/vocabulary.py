@@ -66,6 +66,23 @@ class Vocabulary:
             return bytes(_BYTE_OF[c] for c in piece)
         return piece.encode()
 
+    def id_of(self, exact: bytes) -> int | None:
+        """The real token with these very bytes. Encoding can't tell: it may add a space, or split them otherwise."""
+        return self._ids_by_bytes.get(exact)
+
+    @cached_property
+    def _ids_by_bytes(self) -> dict[bytes, int]:
+        """Of two with the same bytes, the one that text is encoded as: an added token first, a fallback byte last."""
+
+        def preference(token_id: int) -> tuple[bool, bool, int]:
+            fallback = _FALLBACK_BYTE.fullmatch(self._tokenizer.id_to_token(token_id) or "")
+            return token_id in self._added, fallback is None, -token_id
+
+        return {self.bytes_of(i): i for i in sorted(np.flatnonzero(self.real).tolist(), key=preference)}
+
+    def added_token_in(self, text: str) -> str | None:
+        return next((t.content for t in self._added.values() if t.content.strip() and t.content in text), None)
+
     def text_of(self, *token_ids: int) -> str:
         """Decoded from all the bytes together, so a character split over tokens comes out whole."""
         return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")

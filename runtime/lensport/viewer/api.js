@@ -39,8 +39,9 @@ async function findToken(typed, known) {
     const seen = known.find((token) => token.text === spelling);
     if (seen) return seen;
     if (SAVED) continue;
-    pieces = (await (await call("tokenize", { text: spelling })).json()).tokens;
-    if (pieces.length === 1) return pieces[0];
+    const found = await (await call("tokenize", { text: spelling })).json();
+    if (found.token) return found.token;
+    pieces = found.tokens;
   }
   if (SAVED) throw new Error(`“${typed}” is not among this saved result's tokens.`);
   throw new Error(`“${typed}” is not one token; it splits as ${pieces.map(visible).join(" | ")}.`);

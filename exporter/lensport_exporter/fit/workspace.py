@@ -1,0 +1,40 @@
+"""The folder in which an export keeps its fit until it has succeeded. Nothing that it did not make is touched."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from lensport.bundle import layout
+from lensport.terminal import note
+from lensport_exporter.atomic import Destination
+from lensport_exporter.fit.job import FitJob, continues
+from lensport_exporter.lenses.transports import CHECKPOINT
+from lensport_exporter.model.loaded import LoadedModel
+
+# In a folder that an export made. `lensport fit` removes it, and the folder is then the user's.
+MARK = ".made-by-export"
+
+
+class FitWorkspace:
+    """`OUT.fit`, or a hidden folder if that name is someone else's."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._usual = destination.work("fit", hidden=False)
+        taken = self._usual.exists() and not (self._usual / MARK).exists()
+        self.folder: Path = destination.work("fit") if taken else self._usual
+
+    def begin(self, loaded: LoadedModel, job: FitJob) -> None:
+        """Someone else's fit is a head start if it is the same one."""
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / MARK).touch()
+        if not (self.folder / CHECKPOINT).exists() and continues(loaded, job, self._usual):
+            note(f"Starting from a copy of the fit in {self._usual}")
+            shutil.copyfile(self._usual / CHECKPOINT, self.folder / f".{CHECKPOINT}.partial")
+            (self.folder / f".{CHECKPOINT}.partial").replace(self.folder / CHECKPOINT)
+
+    def remove(self) -> None:
+        if (self.folder / MARK).exists():
+            for name in (CHECKPOINT, layout.TRANSPORTS, layout.FIT_REPORT, layout.FIT_PROMPTS, MARK):
+                (self.folder / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                self.folder.rmdir()
