@@ -21,7 +21,15 @@ def _sizes(width, hidden, blocks, heads):
     }
 
 
+_QWEN3_5 = _QWEN3 | {"model_type": "qwen3_5_text", "vocab_size": 248320, "num_key_value_heads": 2, "head_dim": 256}
+_QWEN3_5 |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+# So small a vocabulary that a step's time is its blocks'.
+_FEW_TOKENS = _QWEN3 | {"vocab_size": 512, "num_key_value_heads": 2}
+_EXPERTS = {"model_type": "qwen3_moe", "num_local_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
 SHAPES = {
+    "dense": _FEW_TOKENS | _sizes(1024, 4 * 512, 6, 8),
+    "experts": _FEW_TOKENS | _sizes(1024, 4 * 512, 6, 8) | _EXPERTS,
+    "qwen3.5-0.8b": _QWEN3_5 | _sizes(1024, 3584, 24, 8),
     "thin": _QWEN3 | _sizes(16, 32, 28, 2) | {"vocab_size": 512, "num_key_value_heads": 2, "head_dim": 8},
     "qwen3-0.6b": _QWEN3 | _sizes(1024, 3072, 28, 16),
     "qwen3-4b": _QWEN3 | _sizes(2560, 9728, 36, 32),

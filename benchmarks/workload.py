@@ -55,6 +55,12 @@ def timed_request(server, **request):
     return Timed(seconds, first, lines)
 
 
+def generation_step(server, ids, count=64):
+    """Seconds for each generated token, with no lens read. Tokens are sampled, since a greedy run may repeat one."""
+    timed = timed_request(server, input_token_ids=ids, max_new_tokens=count, sites=[], temperature=1, seed=0)
+    return timed.seconds / (json.loads(timed.lines[-1])["sequence_length"] - len(ids))
+
+
 class Worker:
     def __init__(self, stack, python, script, *arguments):
         start, quiet = time.perf_counter(), {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

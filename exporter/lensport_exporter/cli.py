@@ -12,7 +12,15 @@ from lensport.bundle.sites import parse_blocks
 from lensport.errors import LensportError, writing_to
 from lensport.terminal import note, printable
 from lensport_exporter.recipes import read_recipe
-from lensport_schemas.recipe import Centering, CorpusFormat, Estimator, FitPrecision, FitSettings, Precision
+from lensport_schemas.recipe import (
+    Centering,
+    CorpusFormat,
+    Estimator,
+    FitPrecision,
+    FitSettings,
+    Precision,
+    Quantization,
+)
 
 _DEFAULT = FitSettings()
 _FIT_FIELDS = {name: name for name in FitSettings.__struct_fields__} | {"dtype": "fit_dtype"}
@@ -61,6 +69,7 @@ def export(
     dtype: Annotated[
         Precision | None, typer.Option(help="Of the weights; CUDA's fast path needs 16 bits.", show_default="float32")
     ] = None,
+    quantize: Annotated[Quantization | None, typer.Option(help="Store the blocks' weights as integers.")] = None,
     add_bos: AddBos = None,
     corpus: Corpus = None,
     corpus_format: Format = None,
@@ -78,7 +87,14 @@ def export(
     threads: Threads = None,
 ) -> None:
     """Export a model and its Jacobian lens as a validated ONNX bundle, and print its digest."""
-    options = {"revision": revision, "base_revision": base_revision, "lens": lens, "dtype": dtype, "add_bos": add_bos}
+    options = {
+        "revision": revision,
+        "base_revision": base_revision,
+        "lens": lens,
+        "dtype": dtype,
+        "quantize": quantize,
+        "add_bos": add_bos,
+    }
     recipe = read_recipe(model, options, _fit_options(context))
     with _export_extra():
         from lensport_exporter import pipeline

@@ -27,6 +27,7 @@ from lensport_exporter.graphs.readout import write_readouts
 from lensport_exporter.graphs.resize import write_resize
 from lensport_exporter.graphs.screen import write_screen
 from lensport_exporter.graphs.trace import trace
+from lensport_exporter.layers.quantization import Storage
 from lensport_exporter.lenses.adopt import adopt_lens
 from lensport_exporter.lenses.published import locate_lens
 from lensport_exporter.lenses.transports import JacobianLens, last_site_only, write_lens
@@ -44,7 +45,7 @@ def fit(recipe: Recipe, out: Path) -> bool:
         group.from_leader(lambda: held.enter_context(Destination.of(out).exclusive()))
         job = group.from_leader(lambda: prepare_fit(recipe.fit, out))
         (out / MARK).unlink(missing_ok=True)
-        loaded = load_pinned(_pin(recipe), add_bos=recipe.add_bos, device=group.device, dtype=recipe.fit.dtype)
+        loaded = load_pinned(_pin(recipe), add_bos=recipe.add_bos, device=group.device, compute=recipe.fit.dtype)
         return fit_lens(loaded, job, out, group) is not None
 
 
@@ -77,9 +78,10 @@ class _Build:
 
     def __init__(self, folder: Path, loaded: LoadedModel, recipe: Recipe) -> None:
         self.recipe, self._folder, self._loaded = recipe, folder, loaded
+        self._storage = Storage(recipe.dtype, recipe.quantize)
         note(f"Tracing {loaded.source.name} at {loaded.source.revision}")
         self._trace = trace(loaded.structure)
-        self._validator = Validator(loaded, recipe.dtype)
+        self._validator = Validator(loaded, self._storage)
         self._head = write_embeddings(folder, loaded, recipe.dtype)
         write_readouts(folder, self._head)
         write_half_readout(folder, self._head)
@@ -94,7 +96,7 @@ class _Build:
         """Write the rest, in place of any earlier lens's files, and validate the whole."""
         folder, loaded = self._folder, self._loaded
         write_lens(folder, lens)
-        decoders = write_decoders(folder, self._trace, loaded.structure, lens, self.recipe.dtype)
+        decoders = write_decoders(folder, self._trace, loaded.structure, lens, self._storage)
         manifest = describe(folder, loaded, self.recipe, lens, decoders, self._head.key)
         report = self._validator.validate(Bundle(folder, manifest, "", HeldFiles(folder, [])), lens)
         (folder / layout.MODEL_CARD).write_bytes(model_card(manifest, report, loaded.source).encode())
@@ -107,7 +109,7 @@ class _Build:
 def _with_stored_lens(recipe: Recipe, lens_source: str, folder: Path) -> tuple[_Build, JacobianLens]:
     source = _pin(recipe)
     located = locate_lens(lens_source, source.name)
-    loaded = load_pinned(source, add_bos=recipe.add_bos)
+    loaded = load_pinned(source, add_bos=recipe.add_bos, stored=recipe.dtype)
     lens = adopt_lens(located, loaded, recipe.fit.sites)
     used = FitSettings(sites=recipe.fit.sites, threads=torch.get_num_threads())
     if msgspec.structs.replace(recipe.fit, sites=used.sites, threads=used.threads) != used:
@@ -118,7 +120,7 @@ def _with_stored_lens(recipe: Recipe, lens_source: str, folder: Path) -> tuple[_
 def _with_fitted_lens(recipe: Recipe, folder: Path, workspace: FitWorkspace) -> tuple[_Build, JacobianLens]:
     job = prepare_fit(recipe.fit, workspace.folder)
     with join_group(recipe.fit.device) as group:
-        loaded = load_pinned(_pin(recipe), add_bos=recipe.add_bos)
+        loaded = load_pinned(_pin(recipe), add_bos=recipe.add_bos, stored=recipe.dtype)
         open_checkpoint(loaded, job, workspace.folder)
         build = _Build(folder, loaded, recipe)
         note("Checking the graphs against PyTorch before the fit")
@@ -137,9 +139,9 @@ def _with_fitted_lens(recipe: Recipe, folder: Path, workspace: FitWorkspace) -> 
 def _fit_on_device(
     loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup, *, add_bos: bool
 ) -> JacobianLens:
-    """The export's own copy of the model stays on the CPU, in float32."""
+    """The export's own copy of the model stays on the CPU, and computes in float32."""
     if group.device.type != "cpu" or job.settings.dtype != "float32":
-        loaded = load_pinned(loaded.source, add_bos=add_bos, device=group.device, dtype=job.settings.dtype)
+        loaded = load_pinned(loaded.source, add_bos=add_bos, device=group.device, compute=job.settings.dtype)
     lens = fit_lens(loaded, job, folder, group)
     assert lens is not None
     return lens

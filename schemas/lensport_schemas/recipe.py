@@ -9,6 +9,7 @@ from lensport_schemas.requests import Natural, Positive
 Estimator = Literal["future_integrated", "same_position"]
 Centering = Literal["none", "affine"]
 Precision = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["int8", "int4"]
 FitPrecision = Literal["float32", "bfloat16"]
 CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "tsv", "parquet"]
 
@@ -39,6 +40,7 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     revision: str | None = None
     base_revision: str | None = None
     dtype: Precision = "float32"
+    quantize: Quantization | None = None
     add_bos: bool = False
     lens: str | None = None
     fit: FitSettings = field(default_factory=FitSettings)

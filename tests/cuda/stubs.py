@@ -25,15 +25,18 @@ BODIES = {
     "cudaDeviceGetAttribute": ("int*v,int a", "*v=" + "".join(f"a=={a}?{v}:" for a, v in ATTRIBUTES.items()) + "0;"),
     "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags": ("int*n", "*n=2;"),
     "cudaMemGetInfo": ("size_t*f,size_t*t", 'char*s=getenv("STUB_FREE_BYTES");*f=*t=s?atol(s):16L<<30;'),
+    # Hopper's grouped products look up one driver function, to describe their tensors.
+    "cudaGetDriverEntryPointByVersion": ("char*s,void**f,int v,long flags,int*found", "*f=succeed;if(found)*found=0;"),
     "getInferLibVersion": ("", "return 101401;"),
     **dict.fromkeys(
         ("cudaMalloc", "cudaMallocHost", "cudaHostAlloc"),
         (
             "void**p,size_t n",
-            "if(posix_memalign(p,256,n))return 2;memset(*p,0,n);seen_allocations_on_device_0+=!device;",
+            "if(posix_memalign(p,256,n))return 2;memset(*p,0,n);seen_allocations_on_device_0+=!device;"
+            "seen_bytes_held+=malloc_usable_size(*p);",
         ),
     ),
-    **dict.fromkeys(("cudaFree", "cudaFreeHost"), ("void*p", "free(p);")),
+    **dict.fromkeys(("cudaFree", "cudaFreeHost"), ("void*p", "seen_bytes_held-=malloc_usable_size(p);free(p);")),
     # Kinds 1, 2 and 3 are to the device, to the host, and within the device.
     **dict.fromkeys(
         ("cudaMemcpy", "cudaMemcpyAsync"),
@@ -51,7 +54,7 @@ BODIES = {
     **dict.fromkeys(("cudaGetErrorString", "cudaGetErrorName"), ("", 'return (long)"stub";')),
     **dict.fromkeys(("cudaRuntimeGetVersion", "cudaDriverGetVersion"), ("int*v", "*v=13000;")),
 }
-SEEN = ("bytes_to_host", "host_copies_in_capture", "empty_launches", "allocations_on_device_0")
+SEEN = ("bytes_to_host", "host_copies_in_capture", "empty_launches", "allocations_on_device_0", "bytes_held")
 RUNTIME = "libcudart.so.13"
 
 
@@ -73,7 +76,9 @@ def build(folder):
     folder.mkdir(parents=True, exist_ok=True)
     shared = ",".join(["capturing", "device", *(f"seen_{name}" for name in SEEN)])
     for library, symbols in sorted(wanted_symbols().items(), key=lambda item: item[0] != RUNTIME):
-        source = f"#include <stdlib.h>\n#include <string.h>\n{'' if library == RUNTIME else 'extern'} long {shared};\n"
+        source = "".join(f"#include <{name}.h>\n" for name in ("malloc", "stdlib", "string"))
+        source += f"{'' if library == RUNTIME else 'extern'} long {shared};\n"
+        source += "static long succeed(){return 0;}\n"
         for name in sorted(symbols):
             parameters, body = BODIES.get(name, ("", ""))
             count = f"if(capturing)captured_{name}++;else calls_{name}++;"

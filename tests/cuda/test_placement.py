@@ -47,6 +47,9 @@ def probe(over_stubs, *args, **variables):
     found = json.loads(ran.stdout)
     for name, graph in found["graphs"].items():
         assert graph["on_cuda"] > 0, name
+        # Quantized experts have no float32 kernel on CUDA, so the portable decoder leaves them to the CPU.
+        if name == "decoder.onnx" and any(node["op"] == "QMoE" for node in graph["on_cpu"]):
+            continue
         assert not [node for node in graph["on_cpu"] + graph["copies"] if node["floats"]], name
     assert not found["seen"].get("empty_launches")
     return found
@@ -65,6 +68,15 @@ def assert_captured(found):
 @pytest.mark.parametrize("family", tiny.NAMED)
 def test_a_bfloat16_step_is_four_graph_launches_and_nothing_else(family, over_stubs, bundle_of):
     assert_captured(probe(over_stubs, bundle_of(family, "--dtype", "bfloat16")))
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_5_moe", "int4"), ("gpt_oss", "int8"), ("glm4_moe", "int4")])
+def test_quantized_weights_are_captured_too(family, kind, over_stubs, tmp_path):
+    hidden = "intermediate_size" if family == "gpt_oss" else "moe_intermediate_size"
+    model = tiny.save_model(tmp_path / "model", family, hidden_size=64, **{hidden: 64})
+    lensport("export", model, "--out", tmp_path / "out", "--dtype", "bfloat16", "--quantize", kind, *QUICK_FIT)
+    assert b"QMoE" in (tmp_path / "out/decoder.onnx").read_bytes()
+    assert_captured(probe(over_stubs, tmp_path / "out"))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 
 import peft
@@ -12,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lensport
+from lensport_exporter.layers.widening import as_held
 from lensport_exporter.model.loaded import load_pinned
 from lensport_exporter.model.source import pin
 from tests.support import tiny
@@ -105,3 +107,56 @@ def test_an_adapter_that_fits_badly_or_lies_beside_its_base_is_refused(model, fo
         assert "can't be merged" in refusal("export", adapter, "--out", tmp_path / "out")
     save_adapter(model, folder, str(folder))
     assert "both a model and an adapter" in refusal("export", folder, "--out", tmp_path / "out")
+
+
+def test_a_16_bit_checkpoint_is_not_widened_in_memory_and_computes_in_float32(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "qwen3_5_moe", dtype="bfloat16")
+    structure, ids = load(folder).structure, list(range(40, 60))
+    large = [structure.head.weight, *(layer.weight for layer in structure.linears.values())]
+    large += [layer.gate_up for layer in structure.experts.values()]
+    assert {as_held(weight).dtype for weight in large} == {torch.bfloat16}
+    torch.testing.assert_close(structure.residuals(torch.tensor([ids]))[-1][0], Oracle(folder).residuals(ids)[-1])
+
+
+def as_fp8(name, weight):
+    """Blocks of 16 by 16. Gives the stored tensors, and the weight that they stand for."""
+    blocks = weight.unflatten(1, (-1, 16)).unflatten(0, (-1, 16))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    stored = (blocks / scales).to(torch.float8_e4m3fn)
+    tensors = {name: stored.reshape(weight.shape), f"{name}_scale_inv": scales[:, 0, :, 0].contiguous()}
+    return tensors, (stored.float() * scales).reshape(weight.shape)
+
+
+def as_mxfp4(name, weight):
+    """Random codes: two a byte, low half first, with a power of two for every 32 inputs."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.randint(16, weight.mT.shape).unflatten(-1, (-1, 32))
+    exponents = torch.randint(-5, -3, codes.shape[:-1])
+    packed = (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
+    meant = torch.cat([values, -values])[codes] * 2.0 ** exponents[..., None]
+    return {f"{name}_blocks": packed, f"{name}_scales": (exponents + 127).to(torch.uint8)}, meant.flatten(-2).mT
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "convert", "config"),
+    [
+        ("qwen3_moe", r"_proj.weight$", as_fp8, {"quant_method": "fp8", "weight_block_size": [16, 16]}),
+        ("gpt_oss", r"experts.\w+_proj$", as_mxfp4, {"quant_method": "mxfp4"}),
+    ],
+    ids=["fp8", "mxfp4"],
+)
+def test_quantized_checkpoints_are_widened_as_they_load(family, pattern, convert, config, tmp_path):
+    plain = tiny.save_model(tmp_path / "plain", family, dtype="bfloat16")
+    published, stored = shutil.copytree(plain, tmp_path / "published"), {}
+    meant = load_file(plain / "model.safetensors")
+    for name, weight in meant.items():
+        tensors, meant[name] = convert(name, weight.float()) if re.search(pattern, name) else ({name: weight}, weight)
+        stored |= tensors
+    save_file({name: weight.contiguous().clone() for name, weight in meant.items()}, plain / "model.safetensors")
+    save_file(stored, published / "model.safetensors")
+    change_json(published / "config.json", quantization_config=config)
+    command("export", published, "--out", tmp_path / "out", *QUICK_FIT)
+    with lensport.open(tmp_path / "out") as lens:
+        assert_matches(Oracle(plain, tmp_path / "out"), messages_of(lens, "Widened", max_new_tokens=2))
+    loaded = load_pinned(pin(str(published), None), add_bos=False, stored="bfloat16")
+    assert {as_held(layer.down).dtype for layer in loaded.structure.experts.values()} == {torch.bfloat16}

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -14,6 +15,7 @@ import lensport as api
 from lensport_exporter import atomic, pipeline
 from lensport_exporter.fit.checkpoint import Checkpoint
 from lensport_exporter.graphs import lowering
+from lensport_exporter.layers import weights
 from lensport_exporter.model.source import pin
 from lensport_exporter.recipes import read_recipe
 from tests.support import tiny
@@ -36,6 +38,17 @@ def test_a_new_process_rebuilds_the_same_bytes_from_the_manifest(model, bundle, 
     assert contents(scratch_bundle) == contents(bundle)
     assert digest == f"sha256:{(bundle / 'lens-manifest.sha256').read_text()[:64]}\n"
     assert [path.name for path in scratch_bundle.parent.iterdir()] == ["bundle"]
+
+
+def test_optimums_command_is_the_same_export_and_shards_hold_the_same_weights(model, bundle, tmp_path, monkeypatch):
+    program = Path(sys.executable).with_name("optimum-cli")
+    subprocess.run([program, "export", "lensport", model, tmp_path / "out", *map(str, QUICK_FIT)], check=True)
+    assert contents(tmp_path / "out") == contents(bundle)
+    monkeypatch.setattr(weights, "_SHARD_BYTES", 50_000)
+    lensport("export", model, "--lens", bundle, "--out", tmp_path / "out")
+    sizes = [path.stat().st_size for path in (tmp_path / "out").glob("decoder*.safetensors")]
+    assert len(sizes) > 2
+    assert max(sizes) < 51_000
 
 
 def test_no_file_tells_of_the_machine(bundle, model):

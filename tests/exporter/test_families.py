@@ -1,17 +1,21 @@
 """Each family is right against plain PyTorch, or refused before any fit."""
 
 import pytest
+import transformers
 
 import lensport
 from tests.support import tiny
 from tests.support.bundles import manifest_of
 from tests.support.commands import QUICK_FIT, messages_of, refusal
 from tests.support.commands import lensport as command
+from tests.support.hub import mock_hub
 from tests.support.oracle import Oracle, assert_matches, tokens_of
 from tests.support.paths import open_on, tolerance_of
 
 PROMPT = "A prompt that runs well past the window, é 日."
+GEMMA3N = {"head_dim": 8, "num_kv_shared_layers": 0, "vocab_size_per_layer_input": 400, "laurel_rank": 4}
 SLOW = {"starcoder2", "stablelm", "gpt_bigcode", "smollm3", "olmo", "glm4", "exaone4", "gptj", "gemma4_text"}
+SLOW |= {"qwen3_next", "olmo_hybrid", "qwen2_moe", "olmoe", "granitemoe", "deepseek_v3", "lfm2"}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +41,8 @@ def test_longrope_caps_the_context_and_says_so(bundle_of):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("mixtral", tiny.GROUPED | {"num_local_experts": 2}, "experts"),
+        ("mixtral", {"hidden_act": "gelu"}, "not SwiGLU"),
+        ("gemma3n_text", tiny.GROUPED | GEMMA3N, "its 3 blocks do not pass on one residual"),
         ("mamba", {"hidden_size": 32, "num_hidden_layers": 2}, "recurrent"),
         ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}, "attention"),
         ("bert", tiny.SHAPE, "attention"),
@@ -50,6 +55,23 @@ def test_other_models_are_refused_before_the_fit(family, settings, reason, tmp_p
     assert "not supported" in line
     assert reason in line
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("jamba", {}, "recurrent"),
+        ("bamba", {}, "recurrent"),
+        ("llama4_text", {}, "experts interface"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
+    ],
+)
+def test_what_the_config_rules_out_is_refused_before_any_weights_are_fetched(kind, settings, reason, tmp_path):
+    transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").write_bytes(b"gigabytes")
+    with mock_hub({"owner/model": tmp_path / "model"}, tmp_path):
+        assert reason in refusal("export", "owner/model", "--out", tmp_path / "out")
+    assert not list((tmp_path / "hf").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize(("dtype", "loosest"), [("float16", 0.1), ("bfloat16", 0.5)])

@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 
+import accelerate
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from lensport import LensportError
 from lensport_exporter.fit.batching import RowBatching
 from lensport_exporter.fit.checkpoint import Checkpoint
+from lensport_exporter.model import placement, weights
 from tests.support import tiny
 from tests.support.commands import QUICK_FIT, lensport, refusal, wait_until
 from tests.support.oracle import Oracle
@@ -57,6 +60,10 @@ def long_fit(model, tmp_path_factory):
         ("opt", {}),
         # Its last two blocks borrow the first two's keys and values, so gradients bypass a residual.
         ("gemma4_text", {}),
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe", {"dtype": "bfloat16"}),
+        ("gpt_oss", {}),
+        ("glm4_moe", {}),
     ],
 )
 def test_j_is_the_brute_force_jacobian(family, changes, tmp_path):
@@ -69,6 +76,23 @@ def test_j_is_the_brute_force_jacobian(family, changes, tmp_path):
         for block in range(len(oracle.blocks))
     }
     assert_same(lens, expected, 1e-4)
+
+
+def test_a_model_under_accelerates_hooks_gives_the_same_j(tmp_path, monkeypatch):
+    """The map for two GPUs that each hold only a part, with every module then put on the CPU."""
+
+    def spread(loaded, _device):
+        size = loaded.get_memory_footprint()
+        with pytest.raises(LensportError, match="do not fit"):
+            placement.device_map(loaded, {0: size // 4, 1: size // 4})
+        found = placement.device_map(loaded, {0: size, 1: size})
+        assert set(found.values()) == {0, 1}
+        return accelerate.dispatch_model(loaded, dict.fromkeys(found, "cpu"), force_hooks=True)
+
+    model = tiny.save_model(tmp_path / "model", "qwen3_5_moe", dtype="bfloat16")
+    expected = fit(model, tmp_path / "plain", *QUICK_FIT)
+    monkeypatch.setattr(weights, "place", spread)
+    assert_same(fit(model, tmp_path / "spread", *QUICK_FIT), expected)
 
 
 def test_same_position_is_brute_force_within_its_sampling_error(model, tmp_path):

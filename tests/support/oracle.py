@@ -14,7 +14,11 @@ from tests.support.bundles import manifest_of
 class Oracle:
     def __init__(self, model, bundle=None, dtype=torch.float32):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+        wrapped = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
+        auto = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(
+            model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
         self.model.eval().requires_grad_(False)
         depth = self.model.config.get_text_config().num_hidden_layers
         stacks = (m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth)

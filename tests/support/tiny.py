@@ -41,6 +41,20 @@ BORROWING = SLIDING | {
     "vocab_size_per_layer_input": 400,
 }
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e3, "short_factor": [1.0, 1.2, 1.4, 2.0], "long_factor": [4.0] * 4}
+DELTA = GROUPED | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+AXES = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SMALL_EXPERTS = ROUTED | {"moe_intermediate_size": 16}
+SHARED = SMALL_EXPERTS | {"shared_expert_intermediate_size": 32}
+GROUPS = SMALL_EXPERTS | {"num_local_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 
 NAMED = {
     "gpt2": {"n_embd": WIDTH, "n_layer": DEPTH, "n_head": 4, "n_positions": CONTEXT},
@@ -58,8 +72,23 @@ NAMED = {
     "olmo2": GROUPED,
     "granite": GROUPED
     | {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2},
+    "qwen3_5_text": DELTA | {"rope_parameters": AXES},
+    "qwen3_5_moe": DELTA | SHARED | {"rope_parameters": AXES},
+    "qwen3_moe": GROUPED | SMALL_EXPERTS | {"head_dim": 16, "mlp_only_layers": [0]},
+    "mixtral": SLIDING | ROUTED,
+    "gpt_oss": SLIDING | ROUTED | {"head_dim": 16, "layer_types": MIXED, "intermediate_size": 32, "swiglu_limit": 1.5},
 }
 UNLISTED = {
+    "qwen3_5": DELTA | {"rope_parameters": AXES},
+    "mistral3": SLIDING | {"model_type": "mistral", "head_dim": 8},
+    "qwen3_next": DELTA | SHARED,
+    "olmo_hybrid": DELTA,
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
+    "qwen2_moe": GROUPED | SHARED,
+    "olmoe": GROUPED | ROUTED,
+    "granitemoe": GROUPED | ROUTED,
+    "glm4_moe": GROUPED | GROUPS | {"head_dim": 16, "routed_scaling_factor": 2.5},
+    "deepseek_v3": SHAPE | GROUPS | LATENT | {"num_key_value_heads": 4},
     "phi": SHAPE,
     "cohere": GROUPED | {"logit_scale": 0.3},
     "starcoder2": SLIDING,
@@ -72,6 +101,14 @@ UNLISTED = {
     "glm4": GROUPED | {"head_dim": 8},
     "exaone4": SLIDING | {"layer_types": MIXED},
     "gemma4_text": BORROWING,
+}
+PATCHES = SHAPE | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
+VISION = {
+    "gemma3": PATCHES,
+    "mistral3": PATCHES | {"model_type": "pixtral", "head_dim": 8},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
 }
 SENTENCEPIECE = {"llama", "mistral", "gemma2", "gemma3_text", "gemma3", "phi3"}
 
@@ -109,13 +146,13 @@ def save_model(folder, family, *, seed=0, pairs=60, template=TEMPLATE, dtype="fl
     tokenizer.save_pretrained(folder)
     tokens = {"vocab_size": len(tokenizer) + 5, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     settings = (NAMED | UNLISTED).get(family, {}) | tokens | changes
-    if family == "gemma3":
-        vision = SHAPE | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    if family in VISION:
         # As in the real checkpoints, the image token has a row in the embedding.
-        images = {"vision_config": vision, "mm_tokens_per_image": 4, "image_token_index": len(tokenizer)}
-        settings = {"text_config": settings} | images
+        images = {"vision_config": VISION[family], "image_token_index": len(tokenizer)}
+        settings = {"text_config": settings} | images | ({"mm_tokens_per_image": 4} if family == "gemma3" else {})
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    auto = transformers.AutoModelForImageTextToText if family in VISION else transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **settings))
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:

@@ -54,7 +54,7 @@ def model_card(manifest: Manifest, validation: Validation, source: Source) -> st
         front=yaml.safe_dump(front, sort_keys=False),
         model=manifest.model,
         lens=manifest.lens,
-        dtype=manifest.lensport.dtype,
+        dtype=" and ".join(filter(None, (manifest.lensport.recipe.quantize, manifest.lensport.dtype))),
         sites=len(manifest.sites),
         prompts=manifest.lens.n_prompts or "not recorded",
         runtime=validation.runtime_version,
@@ -65,4 +65,4 @@ def model_card(manifest: Manifest, validation: Validation, source: Source) -> st
 
 def _row(check: Check) -> str:
     measured = ", ".join(f"{name} {value:g}" for name, value in check.measurements.items())
-    return f"| {check.name} | {measured} | {check.tolerance:g} |"
+    return f"| {check.name} | {measured} | {'' if check.tolerance is None else f'{check.tolerance:g}'} |"

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_map
 from lensport_exporter import overrides
 from lensport_exporter.fit.feedforward import FeedForward, find_feed_forwards, linearize
 from lensport_exporter.layers.attention import Attention
+from lensport_exporter.layers.experts import by_position
 from lensport_exporter.layers.norm import norm_pullback
+from lensport_exporter.layers.recurrent import recurring
 from lensport_exporter.model.structure import ModelStructure
 
 Pullback = Callable[[Tensor], Tensor | tuple[Tensor, ...]]
@@ -38,7 +40,12 @@ def quick_pullbacks(structure: ModelStructure) -> Iterator[dict[nn.Module, FeedF
         taken[module] = layer
         return _Replaced.apply(layer.pullback, output.detach(), args[0])
 
-    with overrides.hooks([*structure.linears, *structure.norms, *candidates], replace):
+    with (
+        overrides.hooks([*structure.linears, *structure.norms, *candidates], replace),
+        overrides.forwards({module: by_position(layer) for module, layer in structure.experts.items()}),
+        # An installed CUDA kernel for these has no rule for `vmap`.
+        recurring(structure.blocks, lambda layer, operands: layer(*operands)),
+    ):
         yield taken
 
 

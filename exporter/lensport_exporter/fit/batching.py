@@ -9,6 +9,7 @@ from lensport_exporter.model.structure import ModelStructure
 # Past this many tokens a product runs at full rate, and more only costs memory.
 _CPU_TOKENS, _CUDA_TOKENS = 4096, 32768
 _CPU_BYTES = 2**29
+_ACTIVE_EXPERTS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +26,18 @@ def batching_that_fits(
     """On a CPU it depends on the model alone, so that a fit repeats exactly; on CUDA, on the free memory too."""
     device, width, item = structure.model.device, structure.width, structure.head.weight.element_size()
     if device.type == "cuda":
-        tokens, budget = _CUDA_TOKENS, torch.cuda.mem_get_info(device)[0] // 2
+        devices = {weight.device for weight in structure.model.parameters()}
+        tokens, budget = _CUDA_TOKENS, min(torch.cuda.mem_get_info(each)[0] for each in devices) // 2
     else:
         tokens, budget = _CPU_TOKENS, _CPU_BYTES + sum(weight.nbytes for weight in structure.model.parameters()) // 2
     if batch is None:
         widest = max((len(layer.weight) for layer in structure.linears.values()), default=width)
-        scores = width / structure.attention[0].key_width * positions
+        widest = max(
+            [widest, *(_ACTIVE_EXPERTS * max(layer.gate_up.shape[1:]) for layer in structure.experts.values())]
+        )
+        scores = max((width / layer.key_width for layer in structure.attention[:1]), default=0) * positions
+        # The delta rule's backward pass holds many more tensors than attention's.
+        widest *= 4 if structure.recurrent else 1
         # A backward pass holds a few of the block's widest tensors at a time.
         most = min(tokens // positions, int(budget / 3 // (4 * item * positions * max(widest, scores))))
         batch = 1 << (max(1, most).bit_length() - 1)

@@ -38,13 +38,13 @@ class FeedForward:
     @contextmanager
     def collapsed(self, room: Tensor) -> Iterator[None]:
         """Meanwhile, pull back through the Jacobians themselves, which are kept in `room`."""
-        ups = [up.contiguous() for up in self.ups]
+        ups, down = [up.clone(memory_format=torch.contiguous_format) for up in self.ups], self.down.clone()
         scaled = torch.empty_like(ups[0])
         for position, jacobian in enumerate(room):
             torch.mul(ups[0], self.slopes[0][position, :, None], out=scaled)
             for up, slope in zip(ups[1:], self.slopes[1:], strict=True):
                 scaled.addcmul_(up, slope[position, :, None])
-            torch.mm(self.down, scaled, out=jacobian)
+            torch.mm(down, scaled, out=jacobian)
         self.jacobians = room
         try:
             yield

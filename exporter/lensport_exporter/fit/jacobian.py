@@ -22,7 +22,8 @@ from lensport_exporter.model.structure import ModelStructure
 class PromptJacobian:
     """A forward pass over the valid positions, cut at each block's output and kept for many backward passes.
 
-    The skipped positions can't depend on later ones, so they enter only as constant keys and values.
+    The skipped positions can't depend on later ones, so they enter only as constant keys and values. A recurrent
+    layer's state has no such shortcut: there all positions are run, and the skipped ones get a weight of zero.
     `blocks` ascend and end with the last block. `signs` `[width, positions]` selects `same_position`.
     """
 
@@ -37,7 +38,8 @@ class PromptJacobian:
         signs: Tensor | None = None,
     ) -> None:
         ids = torch.tensor([token_ids[:-1]], device=structure.model.device)
-        whole, prefix = _whole_pass(structure, ids, skip)
+        start = 0 if structure.recurrent else skip
+        whole, prefix = _whole_pass(structure, ids, start)
         self._blocks, self._batch, self._modules = list(blocks), batch, structure.blocks
         self._outputs: dict[int, Tensor] = {}
         self._leaves: dict[int, Tensor] = {}
@@ -51,11 +53,12 @@ class PromptJacobian:
             self._outputs[block], self._leaves[block] = residual, residual.detach().requires_grad_()
             return self._leaves[block].clone()
 
-        positions = torch.arange(skip, ids.shape[1], device=ids.device)[None]
+        positions = torch.arange(start, ids.shape[1], device=ids.device)[None]
         with torch.enable_grad(), quick_pullbacks(structure) as self._feed_forwards, structure.attending(attend):
-            residuals = structure.residuals(ids[:, skip:], positions, cut)
-        _check_same(residuals[-1][0].detach(), whole[-1][0, skip:])
-        self._signs = None if signs is None else signs.to(ids.device)
+            residuals = structure.residuals(ids[:, start:], positions, cut)
+        _check_same(residuals[-1][0].detach(), whole[-1][0, start:])
+        self._valid = ids.shape[1] - skip
+        self._signs = torch.ones(structure.width, self._valid) if signs is None else signs
         self.residual_sums = torch.stack([whole[block][0, skip:].double().sum(0) for block in blocks]).cpu()
 
     def rows(self, first: int, count: int, report: Callable[[float], None] = lambda _: None) -> Tensor:
@@ -66,7 +69,7 @@ class PromptJacobian:
         *sources, last = self._blocks
         target = self._outputs[last].detach()
         _, length, width = target.shape
-        signs = target.new_ones(count, length) if self._signs is None else self._signs[first : first + count].to(target)
+        signs = torch.nn.functional.pad(self._signs[first : first + count], (length - self._valid, 0)).to(target)
         one_hot = torch.nn.functional.one_hot(torch.arange(first, first + count), width).to(target)
         gradients = {last: one_hot[:, None] * signs[..., None]}
         total, room = target.new_zeros(len(sources), count, width, dtype=torch.float32), None
@@ -74,14 +77,15 @@ class PromptJacobian:
             layers = [self._feed_forwards[m] for m in self._modules[block].modules() if m in self._feed_forwards]
             with ExitStack() as stack:
                 if layers and layers[0].pays_to_collapse(count):
-                    room = target.new_empty(length, width, width) if room is None else room
+                    if room is None or room.device != layers[0].down.device:
+                        room = self._outputs[block].new_empty(length, width, width)
                     stack.enter_context(layers[0].collapsed(room))
                 for rows in self._pull_back(block, gradients):
                     report((done + rows / count) / (last - self._blocks[0]))
             if block - 1 in sources:
                 parts = zip(signs.split(self._batch), gradients[block - 1].split(self._batch), strict=True)
-                sums = [weights[:, None].float() @ gradient.float() for weights, gradient in parts]
-                total[sources.index(block - 1)] = torch.cat(sums)[:, 0] / length
+                sums = [weights[:, None].float() @ gradient.to(total) for weights, gradient in parts]
+                total[sources.index(block - 1)] = torch.cat(sums)[:, 0] / self._valid
         return total
 
     def _pull_back(self, block: int, gradients: dict[int, Tensor]) -> Iterator[int]:
@@ -89,7 +93,8 @@ class PromptJacobian:
 
         A block that borrows an earlier one's keys or values sends gradients further back too.
         """
-        output, own = self._outputs[block], gradients.pop(block)
+        output = self._outputs[block]
+        own = gradients.pop(block).to(output.device)
         earlier = {index: leaf for index, leaf in self._leaves.items() if index < block}
 
         def backward(cotangent: Tensor) -> dict[int, Tensor]:
@@ -106,9 +111,9 @@ class PromptJacobian:
             for index, part in parts.items():
                 if index not in gradients:
                     gradients[index] = torch.zeros_like(own)
-                gradients[index][rows] += part
+                gradients[index][rows] += part.to(gradients[index].device)
             yield rows.stop
-        gradients[block - 1] = own.add_(gradients[block - 1]) if block - 1 in gradients else own
+        gradients[block - 1] = own.add_(gradients[block - 1].to(own)) if block - 1 in gradients else own
 
 
 def random_signs(seed: int, prompt_index: int, width: int, positions: int) -> Tensor:

@@ -83,4 +83,4 @@ def _device_of(name: str) -> torch.device:
     number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise LensportError(f"--device {name}: PyTorch finds {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", number)
+    return torch.device(f"cuda:{number}" if index or world_size() > 1 else "cuda")

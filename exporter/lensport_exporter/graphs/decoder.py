@@ -7,6 +7,7 @@ from lensport.bundle import layout
 from lensport.bundle.layout import FusedVariant
 from lensport_exporter.graphs.lowering import Lowering
 from lensport_exporter.graphs.trace import Trace
+from lensport_exporter.layers.quantization import Storage
 from lensport_exporter.layers.weights import WeightStore
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.structure import ModelStructure
@@ -29,10 +30,10 @@ def portable_dtype(dtype: Precision) -> Precision:
 
 
 def write_decoders(
-    folder: Path, trace: Trace, structure: ModelStructure, lens: JacobianLens, dtype: Precision
+    folder: Path, trace: Trace, structure: ModelStructure, lens: JacobianLens, storage: Storage
 ) -> Decoders:
     """The weights don't depend on the lens, so files of them that are already in `folder` are kept."""
-    weights = WeightStore(dtype)
+    weights, dtype = WeightStore(storage), storage.dtype
     portable = Lowering(trace, structure, lens, weights, None, portable_dtype(dtype))
     if not (folder / layout.DECODER_WEIGHTS).exists():
         weights.write(folder)

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from lensport.bundle import layout
 from lensport_exporter.builder import FLOAT, INT64, GraphBuilder, Value
 from lensport_exporter.layers.norm import norm_node
+from lensport_exporter.layers.widening import as_held
 from lensport_exporter.model.head import Head
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.tensorfile import Deferred, deferred, write_tensors
 from lensport_schemas.recipe import Precision
 
 _BIAS_KEY = "unembedding.bias"
+_ROWS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,14 +94,16 @@ class StoredHead:
 def write_embeddings(folder: Path, loaded: LoadedModel, dtype: Precision) -> StoredHead:
     """Rows past the last real token are left out."""
     head, vocabulary = loaded.structure.head, loaded.text.prompter.vocabulary
-    embedding = loaded.structure.model.get_input_embeddings().weight[: vocabulary.rows]
-    key = layout.EMBEDDING_KEY if torch.equal(embedding, head.weight) else "unembedding"
+    embedding = as_held(loaded.structure.model.get_input_embeddings().weight)[: vocabulary.rows]
+    unembedding = as_held(head.weight)
+    key = layout.EMBEDDING_KEY if torch.equal(embedding, unembedding) else "unembedding"
     tensors: dict[str, NDArray[Any] | Deferred] = {
         name: deferred(dtype, tuple(matrix.shape), matrix.detach)
-        for name, matrix in {layout.EMBEDDING_KEY: embedding, key: head.weight}.items()
+        for name, matrix in {layout.EMBEDDING_KEY: embedding, key: unembedding}.items()
     }
-    mean = head.weight.numpy().mean(0, np.float64, where=vocabulary.real[:, None])
-    tensors[layout.UNEMBEDDING_MEAN_KEY] = mean.astype(np.float32)
+    real = torch.from_numpy(np.flatnonzero(vocabulary.real))
+    total = torch.stack([unembedding[ids].double().sum(0) for ids in real.split(_ROWS_AT_ONCE)]).sum(0)
+    tensors[layout.UNEMBEDDING_MEAN_KEY] = (total / len(real)).float().numpy()
     if head.bias is not None:
         tensors[_BIAS_KEY] = head.bias.numpy()
     with (folder / layout.EMBEDDINGS).open("wb") as file:

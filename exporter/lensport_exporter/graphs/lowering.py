@@ -14,10 +14,13 @@ from lensport_exporter.builder import MOVING, GraphBuilder, Value, is_half
 from lensport_exporter.graphs.sites import Sites
 from lensport_exporter.graphs.trace import DOMAIN, Trace
 from lensport_exporter.layers.attention import attention_nodes
+from lensport_exporter.layers.experts import experts_nodes
 from lensport_exporter.layers.linear import linear_nodes
 from lensport_exporter.layers.norm import norm_node
+from lensport_exporter.layers.recurrent import Convolution, convolution_nodes, delta_rule_nodes
 from lensport_exporter.layers.state import Stream
 from lensport_exporter.layers.weights import WeightStore
+from lensport_exporter.layers.widening import as_held
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.structure import ModelStructure
 from lensport_schemas.recipe import Precision
@@ -41,33 +44,49 @@ class Lowering:
         self._sites = Sites(self.stream, lens, structure.width)
         self._values = dict(zip(trace.inputs, (self.stream.token_ids, self.stream.positions), strict=True))
         self._linears, self._norms = list(structure.linears.values()), list(structure.norms.values())
-        self._tables = {m.weight.data_ptr() for m in structure.model.modules() if isinstance(m, nn.Embedding)}
-        self._linears_by_input: dict[Value | None, list[ir.Node]] = defaultdict(list)
+        self._experts = list(structure.experts.values())
+        self._tables = {as_held(m.weight).data_ptr() for m in structure.model.modules() if isinstance(m, nn.Embedding)}
+        self._linears_by_input: dict[tuple[Value | None, bool], list[ir.Node]] = defaultdict(list)
         for node in trace.nodes:
             if (node.domain, node.op_type) == (DOMAIN, "Linear"):
-                self._linears_by_input[node.inputs[0]].append(node)
+                self._linears_by_input[self._product_of(node)].append(node)
         for node in trace.nodes:
             if node.outputs[0] not in self._values:
                 self._lower(node)
         self._sites.finish()
+        self.stream.finish()
 
     def _lower(self, node: ir.Node) -> None:
         if node.domain != DOMAIN:
             self._values.update(zip(node.outputs, self._copy(node), strict=True))
             return
         if node.op_type == "Linear":
-            self._lower_linears(self._linears_by_input[node.inputs[0]])
+            self._lower_linears(self._linears_by_input[self._product_of(node)])
             return
-        index = node.attributes["index"].as_int()
-        if node.op_type == "Norm":
-            output = norm_node(self.graph, self._wide(node.inputs[0]), self._norms[index])
-        elif node.op_type == "Attention":
-            output = attention_nodes(
-                self.stream, index, self._structure.attention[index], *map(self._value, node.inputs)
+        self._values[node.outputs[0]] = self._layer(node, node.attributes["index"].as_int())
+
+    def _layer(self, node: ir.Node, index: int) -> Value:
+        stream, structure = self.stream, self._structure
+        if node.op_type == "Attention":
+            return attention_nodes(stream, index, structure.attention[index], *map(self._value, node.inputs))
+        if node.op_type == "Experts":
+            operands, k = list(map(self._value, node.inputs)), _last_axis(node.inputs[1])
+            return experts_nodes(
+                stream, self._weights, f"{layout.EXPERTS_PREFIX}{index}", self._experts[index], operands, k
             )
-        else:
-            output = self._sites.visit(index, self._wide(node.inputs[0]))
-        self._values[node.outputs[0]] = output
+        x, *others = map(self._wide, node.inputs)
+        if node.op_type == "Norm":
+            return norm_node(self.graph, x, self._norms[index])
+        if node.op_type == "Site":
+            return self._sites.visit(index, x)
+        layer = structure.recurrent[index]
+        if isinstance(layer, Convolution):
+            return stream.unflattened(convolution_nodes(stream, index, layer, x), [len(layer.weight)])
+        result = delta_rule_nodes(stream, index, layer, x, *others)
+        return stream.unflattened(result, [layer.value_heads, layer.value_width])
+
+    def _product_of(self, node: ir.Node) -> tuple[Value | None, bool]:
+        return node.inputs[0], self._linears[node.attributes["index"].as_int()].routes
 
     def _lower_linears(self, nodes: list[ir.Node]) -> None:
         """Layers that read the same value, such as Q, K and V, become one product."""
@@ -80,7 +99,7 @@ class Lowering:
         graph, source = self.graph, node.inputs[0] if node.inputs else None
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         table = self._trace.tensors.get(source) if node.op_type == "Gather" else None
-        if table is not None and table.data_ptr() in self._tables:
+        if table is not None and as_held(table).data_ptr() in self._tables:
             return [graph.Gather(self._table(source, table), self._value(node.inputs[1]), **attributes)]
         if self.stream.variant and (shape := self._trace.packed_view(node)):
             return [graph.reshaped(self._value(source), shape)]
@@ -89,16 +108,17 @@ class Lowering:
         return graph.node(node.op_type, *operands, outputs=len(node.outputs), **attributes)
 
     def _table(self, traced: Value | None, table: Tensor) -> Value:
-        if table.data_ptr() == self._structure.model.get_input_embeddings().weight.data_ptr():
+        if as_held(table).data_ptr() == as_held(self._structure.model.get_input_embeddings().weight).data_ptr():
             return self.graph.external(layout.EMBEDDING_KEY, self._weights.dtype)
         assert traced is not None
-        return self._weights.matrix(self.graph, str(traced.name), tuple(table.shape), lambda: table)
+        return self._weights.matrix(self.graph, str(traced.name), tuple(table.shape), lambda: as_held(table))
 
     def _value(self, traced: Value | None) -> Value:
         """In whichever precision it was made."""
         assert traced is not None
         if traced not in self._values:
-            array = self._trace.tensors[traced].numpy()
+            tensor = self._trace.tensors[traced]
+            array = as_held(tensor).to(tensor.dtype).numpy()
             if array.size <= _LARGEST_INLINE:
                 self._values[traced] = self.graph.constant(array)
             else:
@@ -108,3 +128,10 @@ class Lowering:
     def _wide(self, traced: Value | None) -> Value:
         value = self._value(traced)
         return self.graph.converted(value, "float32") if is_half(value) else value
+
+
+def _last_axis(traced: Value | None) -> int:
+    assert traced is not None and traced.shape is not None
+    size = traced.shape[-1]
+    assert isinstance(size, int)
+    return size

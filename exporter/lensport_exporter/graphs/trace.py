@@ -5,9 +5,10 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +23,10 @@ from lensport_exporter import overrides
 from lensport_exporter.builder import OPSET, Value
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.activation import ACTIVATIONS
-from lensport_exporter.layers.rotary import fused_rotary
+from lensport_exporter.layers.experts import by_position
+from lensport_exporter.layers.recurrent import Convolution, Recurrent, recurring
+from lensport_exporter.layers.rotary import fused_rotary, text_rotary_tables
+from lensport_exporter.layers.widening import Widened
 from lensport_exporter.model.structure import ModelStructure
 
 DOMAIN = "lensport"
@@ -32,7 +36,8 @@ DOMAIN = "lensport"
 class Trace:
     """Nodes from the inputs `token_ids` and `positions`, and the tensors that they name.
 
-    A placeholder's `index` counts within the structure's `linears`, `norms`, `attention` or `blocks`.
+    A placeholder's `index` counts within the structure's `linears`, `norms`, `attention`, `recurrent`, `experts`
+    or `blocks`.
     """
 
     inputs: list[Value]
@@ -56,8 +61,9 @@ class Trace:
 
 
 def trace(structure: ModelStructure) -> Trace:
+    originals: dict[int, Tensor] = {}
     try:
-        model = _export(structure)
+        model = _export(structure, originals)
     except Exception as error:  # The tracer fails in many ways, all of which mean the same to the user.
         raise UnsupportedModel(f"it can't be traced: {first_line(error.__cause__ or error)}") from error
     # Folding also turns sequence ops, which have no CUDA kernels, into plain splits.
@@ -75,6 +81,7 @@ def trace(structure: ModelStructure) -> Trace:
         ):
             raise UnsupportedModel(f"its trace has a {node.op_type} node, which lensport does not carry over")
     tensors: dict[Value | None, Tensor] = {value: _tensor_of(value) for value in model.graph.initializers.values()}
+    tensors = {value: originals.get(tensor.data_ptr(), tensor) for value, tensor in tensors.items()}
     return Trace(list(model.graph.inputs), list(model.graph), tensors)
 
 
@@ -91,15 +98,28 @@ class _Blocks(nn.Module):
             shape = (*query.shape[:-1], value.shape[-1])
             return _placeholder("Attention", layer, [query, key, value], shape).transpose(1, 2)
 
-        with self.structure.attending(attend):
+        layers = itertools.count()
+
+        def recur(layer: Recurrent, operands: list[Tensor]) -> Tensor:
+            result = operands[0 if isinstance(layer, Convolution) else 2]
+            return _placeholder("Recurrent", next(layers), operands, result.shape)
+
+        with self.structure.attending(attend), recurring(self.structure.blocks, recur):
             return self.structure.residuals(token_ids, positions, site)[-1]
 
 
-def _export(structure: ModelStructure) -> onnx_ir.Model:
+def _export(structure: ModelStructure, originals: dict[int, Tensor]) -> onnx_ir.Model:
     def layer(op: str, index: int, width: int, x: Tensor) -> Tensor:
         return _placeholder(op, index, [x], (*x.shape[:-1], width))
 
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    def experts(index: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return _placeholder("Experts", index, [x, chosen, weights], x.shape)
+
+    def run_far_apart() -> None:
+        structure.residuals(torch.arange(7)[None], torch.linspace(0, structure.context - 1, 7).long()[None])
+
+    forwards = text_rotary_tables(structure.model, run_far_apart)
+    forwards |= {module: by_position(partial(experts, index)) for index, module in enumerate(structure.experts)}
     for index, (module, linear) in enumerate(structure.linears.items()):
         forwards[module] = partial(layer, "Linear", index, len(linear.weight))
     for index, (module, norm) in enumerate(structure.norms.items()):
@@ -107,11 +127,11 @@ def _export(structure: ModelStructure) -> onnx_ir.Model:
     forwards |= {module: ACTIVATIONS[name] for module, name in structure.activations.items()}
     axes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(3, 7, dtype=torch.int64), torch.arange(7).repeat(3, 1))
-    far_apart = torch.linspace(0, structure.context - 1, 7).long()[None]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with (
-        fused_rotary(structure.blocks, lambda: structure.residuals(torch.arange(7)[None], far_apart)),
+        fused_rotary(structure.blocks, run_far_apart),
         overrides.forwards(forwards),
+        _plain_parameters(structure, {*forwards, structure.model.get_output_embeddings()}, originals),
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stderr(io.StringIO()),
     ):
@@ -121,6 +141,26 @@ def _export(structure: ModelStructure) -> onnx_ir.Model:
         )
     assert program is not None
     return program.model
+
+
+@contextlib.contextmanager
+def _plain_parameters(
+    structure: ModelStructure, replaced: set[nn.Module], originals: dict[int, Tensor]
+) -> Iterator[None]:
+    """The tracer takes no `Widened` weight. One that is lowered apart gets a stand-in of one number, by whose address
+    it is found in `originals`. Any other that the text model could read is widened for the trace.
+    """
+    read = {module for block in structure.blocks for module in block.modules()} - replaced
+    with contextlib.ExitStack() as stack:
+        for module in structure.model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if not isinstance(weight, Widened):
+                    continue
+                plain = weight.held.float() if module in read else torch.zeros(()).expand(weight.shape)
+                originals[plain.data_ptr()] = plain if module in read else weight
+                stack.callback(setattr, module, name, weight)
+                setattr(module, name, nn.Parameter(plain, requires_grad=False))
+        yield
 
 
 def _placeholder(op: str, index: int, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +19,10 @@ _HARMLESS = {"position_ids", "use_cache", "cache_position", "dropout", "logits_t
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Causal attention. With a `window`, a query sees that many keys, its own included."""
+    """Causal attention. With a `window`, a query sees that many keys, its own included.
+
+    A head's sink is one more score in its softmax, for no value.
+    """
 
     heads: int
     key_heads: int
@@ -27,6 +31,7 @@ class Attention:
     scale: float
     window: int | None
     softcap: float | None
+    sinks: tuple[float, ...] | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From `[batch, heads, length, width]` to `[batch, length, heads, width]`; queries are the last keys."""
@@ -50,7 +55,11 @@ class Attention:
         scores = grouped @ key.transpose(2, 3)
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
-        return (scores + mask.repeat(heads // self.key_heads, 1)).softmax(-1), scores
+        masked = scores + mask.repeat(heads // self.key_heads, 1)
+        if self.sinks is None:
+            return masked.softmax(-1), scores
+        sinks = scores.new_tensor(self.sinks).repeat_interleave(length).view(self.key_heads, -1, 1)
+        return torch.cat([masked, sinks.expand(batch, -1, -1, -1)], -1).softmax(-1)[..., :-1], scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +87,7 @@ def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> li
         scaling: float | None = None,
         softcap: float | None = None,
         sliding_window: int | None = None,  # The mask decides, as in plain attention.
+        s_aux: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
         for name, setting in others.items():
@@ -87,7 +97,11 @@ def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> li
             raise UnsupportedModel("its attention is not causal, or builds a mask of its own")
         scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
         window = _window_of(attention_mask, context)
-        layers.append(Attention(query.shape[1], key.shape[1], key.shape[3], value.shape[3], scale, window, softcap))
+        sizes, sinks = (
+            (query.shape[1], key.shape[1], key.shape[3], value.shape[3]),
+            None if s_aux is None else tuple(s_aux.flatten().tolist()),
+        )
+        layers.append(Attention(*sizes, scale, window, softcap, sinks))
         return layers[-1](query, key, value).contiguous(), None
 
     with overrides.attention(model, record, lambda mask_function, **_: _Mask(mask_function)):
@@ -127,26 +141,46 @@ def _portable_nodes(stream: Stream, layer: Attention, operands: list[Value], cac
     graph, (query, *new) = stream.graph, operands
     updated = [graph.TensorScatter(cache, x, stream.starts, axis=2) for cache, x in zip(caches, new, strict=True)]
     options = {"scale": layer.scale, "softcap": float(layer.softcap or 0)}
+    if layer.sinks is not None:
+        # A key and a value of zeros, whose entry in the mask is the sink.
+        padded = [graph.Pad(cache, [0, 0, 0, 0, 0, 0, 1, 0]) for cache in updated]
+        hidden = graph.Pad(graph.Where(_allowed(stream, layer, caches[0]), 0.0, -np.inf), [0, 0, 0, 0, 0, 0, 0, 1])
+        last = graph.Pad(
+            np.array(layer.sinks, np.float32).reshape(-1, 1, 1),
+            graph.Concat([0, 0], graph.Shape(caches[0], start=2, end=3), [0, 0, 0], axis=0),
+        )
+        mask = graph.converted(graph.Add(hidden, last), stream.dtype)
+        return [graph.Attention(query, *padded, mask, **options), *updated]
     if layer.window is None:
         return [graph.Attention(query, *updated, None, None, None, stream.ends, is_causal=1, **options), *updated]
+    return [graph.Attention(query, *updated, _allowed(stream, layer, caches[0]), **options), *updated]
+
+
+def _allowed(stream: Stream, layer: Attention, cache: Value) -> Value:
+    """`[batch, 1, tokens, keys]`"""
+    graph = stream.graph
     if layer.window not in stream.masks:
-        keys = graph.Range(0, graph.Squeeze(graph.Shape(caches[0], start=2, end=3)), 1)
+        keys = graph.Range(0, graph.Squeeze(graph.Shape(cache, start=2, end=3)), 1)
         distance = graph.Sub(graph.Unsqueeze(stream.positions, [1, 3]), keys)
-        stream.masks[layer.window] = graph.And(graph.Greater(distance, -1), graph.Less(distance, layer.window))
-    return [graph.Attention(query, *updated, stream.masks[layer.window], **options), *updated]
+        causal = graph.Greater(distance, -1)
+        stream.masks[layer.window] = graph.And(causal, graph.Less(distance, layer.window)) if layer.window else causal
+    return stream.masks[layer.window]
 
 
 def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches: list[Value]) -> list[Value]:
     heads, width = (layer.heads, layer.key_heads, layer.key_heads), layer.key_width
-    # The rotary tables, position ids, bias, sinks, cache scales and head norms.
-    unused = [None] * 9
+    sinks = layer.sinks and stream.graph.converted(
+        stream.graph.constant(np.array(layer.sinks, np.float32)), stream.dtype
+    )
+    # Around the sinks: rotary tables, position ids and a bias; cache scales and head norms.
+    optional = [None] * 4 + [sinks or None] + [None] * 4
     result, *updated = stream.graph.node(
         "GroupQueryAttention",
         *(stream.padded(x, count * width) for x, count in zip(operands, heads, strict=True)),
         *caches,
         stream.last_positions,
         stream.longest,
-        *unused,
+        *optional,
         stream.counts,
         outputs=3,
         domain=CONTRIB,

@@ -29,6 +29,7 @@ def as_norm(module: nn.Module, example: Tensor) -> Norm | None:
     width = example.shape[-1]
     if width % 2 or any(weight.shape != (width,) for weight in module.parameters()):
         return None
+    example = example.to(next(module.parameters(), example).device)
     if module(example).shape != example.shape:
         return None
 

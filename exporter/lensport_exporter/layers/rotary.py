@@ -1,8 +1,8 @@
 """Trace a family's rotary embedding as one ONNX node, where running it shows the usual half rotation."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lensport_exporter import overrides
 from lensport_exporter.builder import OPSET
+from lensport_exporter.layers.recurrent import sources_of
 
 _FUNCTION = "apply_rotary_pos_emb"
 
@@ -17,12 +18,34 @@ _FUNCTION = "apply_rotary_pos_emb"
 @contextmanager
 def fused_rotary(blocks: list[nn.Module], run: Callable[[], object]) -> Iterator[None]:
     """`run` is a forward pass over far-apart positions. Any other kind of rotation is traced as it is written."""
-    sources = {type(module).__module__ for block in blocks for module in block.modules()}
     with ExitStack() as stack:
-        for source in (sys.modules[name] for name in sorted(sources)):
+        for source in sources_of(blocks):
             if hasattr(source, _FUNCTION) and _is_half_rotation(source, run):
                 stack.enter_context(overrides.attribute(source, _FUNCTION, _symbolic))
         yield
+
+
+def text_rotary_tables(model: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Callable[..., Any]]:
+    """Plainer forwards for multimodal rotary tables. They mix three axes of position, which for text are equal."""
+    plain: dict[nn.Module, Callable[..., Any]] = {}
+
+    def compare(module: nn.Module, args: Any, output: Any) -> None:
+        if len(args) == 2 and args[1].ndim == 3:
+            pairs = zip(_tables(module, *args), output, strict=False)
+            if all(ours.shape == theirs.shape and torch.equal(ours, theirs) for ours, theirs in pairs):
+                plain[module] = partial(_tables, module)
+
+    tables = [
+        module for module in model.modules() if hasattr(module, "inv_freq") and hasattr(module, "attention_scaling")
+    ]
+    with torch.no_grad(), overrides.hooks(tables, compare):
+        run()
+    return plain
+
+
+def _tables(module: Any, _x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    angles = positions[0, ..., None].float() * torch.cat([module.inv_freq] * 2)
+    return angles.cos() * module.attention_scaling, angles.sin() * module.attention_scaling
 
 
 def _is_half_rotation(source: Any, run: Callable[[], object]) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lensport.bundle.layout import FusedVariant
-from lensport_exporter.builder import INT32, INT64, KINDS, GraphBuilder, Value
+from lensport_exporter.builder import BOOL, INT32, INT64, KINDS, GraphBuilder, Value
+from lensport_exporter.layers.quantization import Blocks
 from lensport_schemas.manifest import State
 from lensport_schemas.recipe import Precision
 
@@ -31,6 +32,20 @@ class Stream:
     def update(self, name: str, value: Value) -> None:
         state = next(state for state in self.states if state.input == name)
         self.graph.output(state.output, value, KINDS[state.dtype], state.shape)
+
+    def accuracy_level(self, blocks: Blocks) -> int:
+        """Level 4 lets a CPU round a quantized product's input too. The portable decoder is exact instead."""
+        return 4 if blocks.rounds_input and self.variant is not None else 0
+
+    def finish(self) -> None:
+        """Declare every input that the runtime sends, whether or not this model's layers read it."""
+        if self.variant is None:
+            return
+        _ = self.counts, self.last_positions, self.longest
+        if self.variant != "step":
+            _ = self._padding, self._packing
+        if any("length" not in state.shape for state in self.states):
+            _ = self.busy_slots, self.real_tokens
 
     @cached_property
     def starts(self) -> Value:
@@ -65,6 +80,47 @@ class Stream:
         """The way back, to `[tokens, width]`."""
         rows = self.graph.reshaped(x, [-1, width])
         return rows if self.variant == "step" else self.graph.Gather(rows, self._packing)
+
+    def by_slot(self, x: Value, shape: list[int]) -> Value:
+        """Tokens `[tokens, *shape]` in order of slot, with a filler for an idle slot: the operators allow no gap."""
+        rows = self.graph.reshaped(x, [-1, *shape])
+        return rows if self.variant in (None, "step") else self.graph.Gather(rows, self._slot_order)
+
+    def by_token(self, x: Value) -> Value:
+        """The way back."""
+        return x if self.variant in (None, "step") else self.graph.Gather(x, self._token_order)
+
+    def unflattened(self, x: Value, shape: list[int]) -> Value:
+        """From `[tokens, *shape]` to the stream's own two leading axes."""
+        if self.variant is not None:
+            return self.graph.reshaped(x, [-1, 1, *shape])
+        return self.graph.Reshape(x, self.graph.Concat(self.graph.Shape(self.positions), shape, axis=0))
+
+    @cached_property
+    def slot_offsets(self) -> Value:
+        """`[slots + 1]`: where each slot's tokens start in `by_slot`'s order, and where the last one's end."""
+        graph = self.graph
+        if self.variant is not None:
+            return graph.input("slot_offsets", INT32, ["slot_edges"])
+        length = graph.Gather(graph.Shape(self.positions), 1)
+        return graph.Cast(graph.Range(0, graph.Add(graph.Size(self.positions), 1), length), to=INT32)
+
+    @cached_property
+    def busy_slots(self) -> Value:
+        return self.graph.input("busy_slots", BOOL, ["batch", 1, 1])
+
+    @cached_property
+    def real_tokens(self) -> Value:
+        """False for each of `by_slot`'s fillers."""
+        return self.graph.input("real_tokens", BOOL, ["filled", 1, 1])
+
+    @cached_property
+    def _slot_order(self) -> Value:
+        return self.graph.input("slot_order", INT64, ["filled"])
+
+    @cached_property
+    def _token_order(self) -> Value:
+        return self.graph.input("token_order", INT64, ["tokens"])
 
     @cached_property
     def _padding(self) -> Value:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lensport.bundle import layout
 from lensport_exporter.builder import GraphBuilder, Value
+from lensport_exporter.layers.quantization import Storage
 from lensport_exporter.tensorfile import Deferred, deferred, write_tensors
-from lensport_schemas.recipe import Precision
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -18,14 +19,18 @@ _SHARD_BYTES = 5 * 10**9
 class WeightStore:
     """Every graph over one trace asks for the same tensors by the same names."""
 
-    def __init__(self, dtype: Precision) -> None:
-        self.dtype = dtype
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.dtype = storage, storage.dtype
         self._tensors: dict[str, NDArray[Any] | Deferred] = {}
 
     def matrix(self, graph: GraphBuilder, key: str, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Value:
         """Rounded to the bundle's dtype, and computed only when it is written."""
         self._tensors[key] = deferred(self.dtype, shape, compute)
         return graph.external(key, self.dtype)
+
+    def integers(self, graph: GraphBuilder, key: str, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Value:
+        self._tensors[key] = Deferred(np.dtype(np.uint8), shape, lambda: compute().numpy())
+        return graph.external(key)
 
     def exact(self, graph: GraphBuilder, key: str, array: NDArray[Any]) -> Value:
         self._tensors[key] = array

@@ -29,7 +29,7 @@ class Head:
         """In the residual's precision, converting a few of the weight's rows at a time."""
         normed = self.norm(residual)
         logits = torch.cat([normed @ rows.to(stored_as).to(normed).T for rows in self.weight.split(_ROWS_AT_ONCE)], -1)
-        return _finish(logits if self.bias is None else logits + self.bias, self.scale, self.softcap)
+        return _finish(logits if self.bias is None else logits + self.bias.to(logits), self.scale, self.softcap)
 
 
 def read_head(model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Callable[[], Tensor], rows: int) -> Head:
@@ -45,7 +45,7 @@ def read_head(model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Cal
 
     with overrides.hooks([last_block, module], record):
         logits = run().float()[..., :rows]
-    residual, head_input = seen[last_block].float(), seen[module].float()
+    residual, head_input = seen[last_block].to(logits), seen[module].to(logits)
     scale, softcap = _read_finish(module, run)
     bias = None if linear.bias is None else linear.bias[:rows]
     allowed = 1e-4 if linear.weight.dtype == torch.float32 else 5e-2

@@ -9,6 +9,9 @@ from lensport_exporter.model.source import Source
 from lensport_exporter.model.structure import ModelStructure, inspect_model
 from lensport_exporter.model.tokenizer import Text, load_text
 from lensport_exporter.model.weights import load_model
+from lensport_schemas.recipe import FitPrecision, Precision
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,11 +25,17 @@ class LoadedModel:
 
 
 def load_pinned(
-    source: Source, *, add_bos: bool, device: torch.device | None = None, dtype: str = "float32"
+    source: Source,
+    *,
+    add_bos: bool,
+    device: torch.device = _CPU,
+    compute: FitPrecision = "float32",
+    stored: Precision = "float32",
 ) -> LoadedModel:
-    model, unused = load_model(source, getattr(torch, dtype))
+    """`stored` is the dtype of the bundle that it is loaded for."""
+    model, unused = load_model(source, compute, stored, device)
     notes = [*source.notes, *(source.base.notes if source.base else []), *unused]
     for sentence in notes:
         note(f"Warning: {sentence}")
-    text = load_text(source, model.to(device), add_bos=add_bos)
+    text = load_text(source, model, add_bos=add_bos)
     return LoadedModel(source, text, inspect_model(model, text.prompter.rules.embedding_rows), notes)

@@ -139,7 +139,7 @@ def _weight_files(folder: Path, model: str, commit: str | None) -> list[str]:
     if not (folder / CONFIG).is_file():
         raise LensportError(f"{model} has no {CONFIG}, so it is not a transformers model")
     config = read_json(folder / CONFIG)
-    check_config(config)
+    check_config(folder, config)
     entry = config.get("transformers_weights")
     if entry is None:
         if commit is not None:

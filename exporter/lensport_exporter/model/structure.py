@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from lensport_exporter import overrides
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.activation import as_activation
 from lensport_exporter.layers.attention import Attention, read_attention
+from lensport_exporter.layers.experts import Experts, as_experts, is_experts
 from lensport_exporter.layers.linear import Linear, as_linear
 from lensport_exporter.layers.norm import Norm, as_norm
+from lensport_exporter.layers.recurrent import Recurrent, read_recurrent
 from lensport_exporter.model.head import Head, read_head
+from lensport_exporter.model.support import check_layers
 
 _PROBE_LENGTH = 6
 _LONGEST_CONTEXT = 2**20
@@ -32,6 +35,8 @@ class ModelStructure:
     norms: dict[nn.Module, Norm]
     activations: dict[nn.Module, str]
     attention: list[Attention]
+    recurrent: list[Recurrent]
+    experts: dict[nn.Module, Experts]
     head: Head
     context: int
     limitations: list[str]
@@ -92,12 +97,11 @@ def _inspect(model: Any, rows: int) -> ModelStructure:
     with overrides.hooks(model.modules(), lambda module, args, output: calls.update({module: (args, output)})):
         run()
     blocks = _find_blocks(model, calls)
-    _refuse_other_mixers(model, blocks)
-    attention = read_attention(model, run, context)
-    if len(attention) < len(blocks):
-        raise UnsupportedModel(
-            f"only {len(attention)} of its {len(blocks)} blocks use transformers' attention interface"
-        )
+    check_layers(blocks)
+    attention, recurrent = read_attention(model, run, context), read_recurrent(blocks, run)
+    if not attention and not recurrent:
+        raise UnsupportedModel("its blocks do not use transformers' attention interface")
+    experts = {module: as_experts(module) for module in calls if is_experts(module)}
     leaves = {
         module: args[0]
         for module, (args, output) in calls.items()
@@ -108,7 +112,15 @@ def _inspect(model: Any, rows: int) -> ModelStructure:
     activations = {module: name for module, example in leaves.items() if (name := as_activation(module, example))}
     head = read_head(model, blocks[-1], list(norms.values())[-1:], run, rows)
     del linears[model.get_output_embeddings()]
-    return ModelStructure(model, blocks, linears, norms, activations, attention, head, context, limitations)
+    for parent in model.modules():
+        for sibling in filter(experts.__contains__, parent.children()):
+            routers = (
+                m for m in parent.modules() if m in linears and len(linears[m].weight) == len(experts[sibling].down)
+            )
+            linears |= {module: replace(linears[module], routes=True) for module in itertools.islice(routers, 1)}
+    return ModelStructure(
+        model, blocks, linears, norms, activations, attention, recurrent, experts, head, context, limitations
+    )
 
 
 def _logits(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
@@ -123,24 +135,21 @@ def _is_float(value: object) -> bool:
 
 
 def _find_blocks(model: nn.Module, calls: dict[nn.Module, tuple[Any, Any]]) -> list[nn.Module]:
-    """The heaviest list of modules that each ran and gave one vector a token."""
+    """The heaviest list of modules that each ran. They must give one vector a token."""
 
     def gives_residual(module: nn.Module) -> bool:
-        output = overrides.residual_of(calls[module][1]) if module in calls else None
+        output = overrides.residual_of(calls[module][1])
         return isinstance(output, Tensor) and output.shape[:-1] == (1, _PROBE_LENGTH)
 
-    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) and all(map(gives_residual, m))]
-    if not stacks:
-        raise UnsupportedModel("it has no stack of blocks over one residual stream")
-    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
-
-
-def _refuse_other_mixers(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """Experts and convolutions keep weights of three axes; nothing in a dense attention block does."""
-    inside = {id(weight) for block in blocks for weight in block.parameters()}
-    for name, weight in model.named_parameters():
-        if id(weight) in inside and weight.squeeze().ndim + ("conv" in name) > 2:
-            raise UnsupportedModel(f"its blocks have experts or recurrent state ({name}), and only dense attention is")
+    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) and all(b in calls for b in m)]
+    blocks = max(
+        stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList()
+    )
+    if not blocks:
+        raise UnsupportedModel("it has no stack of blocks")
+    if not all(map(gives_residual, blocks)):
+        raise UnsupportedModel(f"its {len(blocks)} blocks do not pass on one residual vector for each token")
+    return list(blocks)
 
 
 def _fix_context(model: Any) -> tuple[int, list[str]]:

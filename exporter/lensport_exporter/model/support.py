@@ -1,18 +1,69 @@
 """What a model's config alone rules out, so that it is refused before gigabytes of weights are fetched."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from torch import nn
 
+from lensport.errors import brief, first_line
 from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.experts import as_experts, is_experts
+from lensport_exporter.layers.recurrent import CONVOLVE, DELTA_RULE
+
+_WIDENED_METHODS = ("fp8", "mxfp4")
 
 
-def check_config(config: dict[str, Any]) -> None:
-    kind = config.get("model_type")
+def check_config(folder: Path, settings: dict[str, Any]) -> None:
+    """`settings` are the folder's `config.json`. The model is built with no weights, to see its layers."""
+    kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        cause = "needs remote code, which is never run" if "auto_map" in config else "is unknown to transformers"
+        cause = "needs remote code, which is never run" if "auto_map" in settings else "is unknown to transformers"
         raise UnsupportedModel(f"its type {kind!r} {cause}")
-    if config.get("quantization_config"):
-        raise UnsupportedModel("its weights are quantized; export the original checkpoint")
-    if config.get("is_encoder_decoder"):
+    if settings.get("is_encoder_decoder"):
         raise UnsupportedModel(f"{kind} is an encoder-decoder, and a lens reads a decoder-only model")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = auto_class(config).from_config(config, trust_remote_code=False)
+    except Exception as error:  # transformers has no common type for a config that it can't use.
+        raise UnsupportedModel(
+            f"transformers can't build it as a causal language model: {first_line(error)}"
+        ) from error
+    if (quantization := quantization_of(config)) and quantization.get("quant_method") not in _WIDENED_METHODS:
+        method = brief(quantization.get("quant_method", "bitsandbytes"))
+        raise UnsupportedModel(
+            f"its weights are quantized by {method}, not FP8 or MXFP4; export the original checkpoint"
+        )
+    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    check_layers(list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[])))
+
+
+def check_layers(blocks: list[nn.Module]) -> None:
+    for module in (module for block in blocks for module in block.modules()):
+        source, name = sys.modules[type(module).__module__], type(module).__name__
+        if is_experts(module):
+            as_experts(module)
+        elif hasattr(module, "A_log") and not hasattr(source, DELTA_RULE):
+            raise UnsupportedModel(
+                f"its {name} layers are recurrent, and of those only the gated delta rule is implemented"
+            )
+        elif any(isinstance(child, nn.Conv1d) for child in module.children()) and not hasattr(source, CONVOLVE):
+            raise UnsupportedModel(f"its {name} layers keep a recurrent state of their own kind")
+        elif any(weight.squeeze().ndim > 2 for weight in module.parameters(recurse=False)):
+            raise UnsupportedModel(f"its {name} layers are outside transformers' experts interface")
+
+
+def auto_class(config: Any) -> Any:
+    """A multimodal wrapper that is given only text runs its text model."""
+    wrapped = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if wrapped and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    return next(filter(None, found), None)

@@ -44,36 +44,40 @@ class Noise:
     limitations: list[str]
 
 
-def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference, dtype: Precision) -> Noise:
+def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> Noise:
+    dtype, quantize = reference.storage.dtype, reference.storage.quantize
     single = _errors(loaded, lens, reference, reference.exact, "float32")
     checks = [_checked("float32_noise", single, "this model is too sensitive to rounding to be validated")]
     exact = _tolerances(single, _MARGIN, Tolerances(_FLOOR, _RMS_FLOOR, _FLOOR))
-    if reference.half is None:
+    if reference.rounded is None or reference.rounded_alone is None:
         return Noise(exact, exact, checks, [])
     if dtype == "float16" and reference.half_peak > _FLOAT16_MAX:
         raise LensportError("this model's activations overflow float16 in PyTorch; export it as bfloat16 or float32")
-    half = _errors(loaded, lens, reference, reference.half, dtype)
-    checks.append(_checked(f"{dtype}_agreement", half, "export it as float32", largest_value=reference.half_peak))
-    moved = f"{dtype} moves this model's logits by {half.rms:.2g} standard deviations on average; float32 is exact."
-    return Noise(
-        exact, _tolerances(half, _HALF_MARGIN, exact), checks, [moved] if half.rms > _NOTABLE_RMS_NOISE else []
-    )
+    rounded = alone = _errors(loaded, lens, reference, reference.rounded, dtype)
+    if loaded.structure.experts:
+        alone = _errors(loaded, lens, reference, reference.rounded_alone, dtype)
+    # 4-bit weights are widened to the dtype, and computed with as any others are.
+    kind, remedy = ("int8", "export it without --quantize") if quantize == "int8" else (dtype, "export it as float32")
+    checks.append(_checked(f"{kind}_agreement", alone, remedy, largest_value=reference.half_peak))
+    moved = f"Computing in {kind} moves this model's logits by {rounded.rms:.2g} standard deviations on average."
+    notes = [moved] if rounded.rms > _NOTABLE_RMS_NOISE else []
+    return Noise(exact, _tolerances(rounded, _HALF_MARGIN, exact), checks, notes)
 
 
 def _errors(
     loaded: LoadedModel, lens: JacobianLens, reference: Reference, other: Tensor, dtype: Precision
 ) -> Tolerances:
-    """Of `other` `[blocks, positions, width]`, read through a head that is rounded to `dtype`."""
+    """Of `other` `[blocks, length, width]`, read through a head that is rounded to `dtype`."""
     structure, real = loaded.structure, torch.from_numpy(loaded.text.prompter.vocabulary.real)
     single, pins = reference.residuals[:, reference.positions], golden_pins(loaded, reference)
     largest = rms = 0.0
-    for ours, theirs in zip(other.unbind(1), single.unbind(1), strict=True):
+    for ours, theirs in zip(other[:, reference.positions].unbind(1), single.unbind(1), strict=True):
         moved, original = lens_logits(structure, lens, ours, dtype), lens_logits(structure, lens, theirs)
         largest = max(largest, deviation(moved[:, real], original[:, real]))
         gaps = torch.cat(golden_values(moved, real, pins), 1) - torch.cat(golden_values(original, real, pins), 1)
         scaled = gaps / original[:, real].std(-1, keepdim=True).clamp(min=1e-30)
         rms = max(rms, float(scaled.square().mean().sqrt().nan_to_num(torch.inf, torch.inf)))
-    return Tolerances(largest, rms, relative_error(other, single))
+    return Tolerances(largest, rms, relative_error(other, reference.residuals))
 
 
 def _checked(name: str, errors: Tolerances, remedy: str, **context: float) -> Check:

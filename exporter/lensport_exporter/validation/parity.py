@@ -88,7 +88,7 @@ def logit_parity(
     for position in reference.positions:
         vectors = HostMemory().upload(found[:, position].contiguous().numpy())
         ours = torch.from_numpy(readout.logits(vectors, np.arange(len(found))))
-        theirs = lens_logits(loaded.structure, lens, reference.stored[:, position], reference.dtype)
+        theirs = lens_logits(loaded.structure, lens, reference.stored[:, position], reference.storage.dtype)
         error = max(error, deviation(ours[:, real], theirs[:, real]))
     # The head that both sides use was itself found by probing, so it is held against the model's own logits.
     head = loaded.structure.head(reference.residuals[-1, reference.positions])

@@ -1,5 +1,6 @@
 """What PyTorch computes on a probe text: the independent side of every comparison."""
 
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 
 from lensport.errors import LensportError
+from lensport_exporter.layers.quantization import Storage
+from lensport_exporter.layers.widening import as_held
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.model.structure import ModelStructure
 from lensport_exporter.validation.precision import Float64, as_stored
+from lensport_exporter.validation.routing import Route, routed, without_near_ties
 from lensport_schemas.recipe import Precision
 
 _PROBE = (
@@ -23,42 +27,70 @@ _LONGEST_WINDOW_RUN = 1024
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """`residuals` are `[blocks, length, width]`, and `stored` are those from weights rounded to `dtype`.
+    """Each is `[blocks, length, width]`. `residuals` are the model's, with quantized weights if the bundle has them.
 
-    The others are at `positions` only. `half` has a GPU's roundings too, and is None for a float32 bundle.
-    `half_peak` is the largest size of any 16-bit value.
+    `stored` has the other weights rounded too, `exact` is in float64, and `original` has no weight changed. `rounded`
+    also rounds all that a device does as it computes, and is None if nothing is. `rounded_alone` is that with no
+    token changing its experts. `half_peak` is the largest size of any 16-bit value.
     """
 
-    dtype: Precision
+    storage: Storage
     token_ids: list[int]
     positions: list[int]
     residuals: Tensor
     stored: Tensor
-    model_logits: Tensor
     exact: Tensor
-    half: Tensor | None
+    original: Tensor
+    rounded: Tensor | None
+    rounded_alone: Tensor | None
+    model_logits: Tensor  # [positions, vocabulary]
     half_peak: float
 
 
 @torch.no_grad()
-def run_reference(loaded: LoadedModel, dtype: Precision) -> Reference:
+def run_reference(loaded: LoadedModel, storage: Storage) -> Reference:
     structure, token_ids = loaded.structure, probe_ids(loaded)
-    ids, end = torch.tensor([token_ids]), min(GOLDEN_LENGTH, len(token_ids))
+
+    def quantized() -> AbstractContextManager[object]:
+        return as_stored(structure, storage, floats=False) if storage.quantize else nullcontext()
+
+    def run(*changes: AbstractContextManager[object]) -> Tensor:
+        with ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(change)
+            return torch.cat(structure.residuals(torch.tensor([token_ids])))
+
+    if rounds := storage.dtype != "float32" or storage.quantize == "int8":
+        with quantized():
+            token_ids = without_near_ties(structure, token_ids, np.flatnonzero(loaded.text.prompter.vocabulary.real))
+    end = min(GOLDEN_LENGTH, len(token_ids))
     positions = sorted({0, min(5, end - 1), min(7, end - 1), end // 2, end - 1, len(token_ids) - 1})
-    residuals = torch.cat(structure.residuals(ids))
+    routes: dict[torch.nn.Module, Route] = {}
+    residuals = run(quantized(), routed(structure, routes))
     if not residuals.isfinite().all():
         raise LensportError("this model's residuals are not finite in PyTorch")
-    logits = structure.model(input_ids=ids, use_cache=False).logits[0, positions, : len(structure.head.weight)]
-    with Float64():
-        exact = torch.cat(structure.residuals(ids))[:, positions]
-    stored, half, peaks = residuals, None, [0.0]
-    if dtype != "float32":
-        with as_stored(structure, dtype, activations=False):
-            stored = torch.cat(structure.residuals(ids))
-        with as_stored(structure, dtype, activations=True) as peaks:
-            half = torch.cat(structure.residuals(ids))[:, positions]
-        peaks.append(float(torch.stack(torch.aminmax(structure.head.weight)).abs().max()))
-    return Reference(dtype, token_ids, positions, residuals, stored, logits, exact, half, max(peaks))
+    with quantized():
+        logits = structure.model(input_ids=torch.tensor([token_ids]), use_cache=False).logits
+    rounded = alone = None
+    peaks = [0.0]
+    if rounds:
+        with as_stored(structure, storage, activations=True) as peaks:
+            rounded = run()
+            alone = run(routed(structure, routes)) if structure.experts else rounded
+        peaks.append(float(torch.stack(torch.aminmax(as_held(structure.head.weight))).abs().max()))
+    return Reference(
+        storage=storage,
+        token_ids=token_ids,
+        positions=positions,
+        residuals=residuals,
+        stored=residuals if storage.dtype == "float32" else run(as_stored(structure, storage)),
+        exact=run(quantized(), Float64()),
+        original=run() if storage.quantize else residuals,
+        rounded=rounded,
+        rounded_alone=alone,
+        model_logits=logits[0, positions, : len(structure.head.weight)],
+        half_peak=max(peaks),
+    )
 
 
 def probe_ids(loaded: LoadedModel) -> list[int]:

@@ -11,6 +11,9 @@ from lensport.engine.runner import ModelRunner
 from lensport.errors import LensportError
 from lensport.service.replay import replay
 from lensport_exporter import atomic
+from lensport_exporter.layers.experts import Experts
+from lensport_exporter.layers.linear import Linear
+from lensport_exporter.layers.quantization import Storage
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation import text
@@ -22,7 +25,7 @@ from lensport_exporter.validation.gradient import finite_difference
 from lensport_exporter.validation.noise import Noise, measure_noise
 from lensport_exporter.validation.parity import decoder_parity, logit_parity, other_decoder_parity
 from lensport_exporter.validation.reference import run_reference
-from lensport_schemas.recipe import Precision
+from lensport_exporter.validation.shift import quantization_shift
 from lensport_schemas.reports import Check, Golden, GoldenCase, Validation
 
 _SLOTS = 3
@@ -31,9 +34,9 @@ _SLOTS = 3
 class Validator:
     """What does not depend on the lens is computed once, and serves both before and after a fit."""
 
-    def __init__(self, loaded: LoadedModel, dtype: Precision) -> None:
-        self._loaded, self._dtype = loaded, dtype
-        self.reference = run_reference(loaded, dtype)
+    def __init__(self, loaded: LoadedModel, storage: Storage) -> None:
+        self._loaded, self._dtype, self._quantize = loaded, storage.dtype, storage.quantize
+        self.reference = run_reference(loaded, storage)
         self._gradient = finite_difference(loaded.structure, self.reference.token_ids)
 
     @torch.no_grad()
@@ -41,7 +44,7 @@ class Validator:
         """Also writes the report and the golden values into the bundle's folder."""
         loaded, reference = self._loaded, self.reference
         checks = [text.tokenizer_parity(loaded, bundle.prompter), text.chat_parity(loaded, bundle.prompter)]
-        noise = measure_noise(loaded, lens, reference, self._dtype)
+        noise = measure_noise(loaded, lens, reference)
         golden = Golden(
             dtype=self._dtype,
             tolerance=noise.stored.logits,
@@ -55,6 +58,11 @@ class Validator:
         checks += [*noise.checks, *self._cpu_checks(bundle, device, lens, noise), self._gradient]
         if bundle.manifest.lensport.fused and self._dtype != "float32":
             checks += self._gpu_checks(bundle, device, lens, noise)
+        limitations = [*self._limitations(bundle, lens), *noise.limitations]
+        if self._quantize:
+            shift, sentence = quantization_shift(loaded, lens, reference)
+            checks.append(shift)
+            limitations.append(sentence)
         report = Validation(
             status="pass",
             model_revision=loaded.source.revision,
@@ -62,7 +70,7 @@ class Validator:
             runtime_version=f"onnxruntime {device.ort.__version__}",
             device="cpu",
             dtype=self._dtype,
-            known_limitations=[*self._limitations(bundle, lens), *noise.limitations],
+            known_limitations=limitations,
             tests=checks,
         )
         atomic.write_json(bundle.folder / layout.VALIDATION, report)
@@ -70,24 +78,22 @@ class Validator:
 
     def _cpu_checks(self, bundle: Bundle, device: Device, lens: JacobianLens, noise: Noise) -> list[Check]:
         """Of the decoder that a CPU serves with, and of the portable one if that is another."""
-        reference, loader = self.reference, Loader(bundle, device, low_memory=True)
+        reference, frugal = self.reference, Loader(bundle, device, low_memory=True)
         size = (_SLOTS, len(reference.token_ids))
-        portable = runner = ModelRunner(loader.portable(*size), bundle)
-        # Only a float16 bundle's portable decoder computes in 16 bits.
-        exact = noise.exact
-        portable_tolerances = noise.stored if self._dtype == "float16" else exact
-        checks = []
+        runner = ModelRunner(frugal.portable(*size), bundle)
+        # Besides float16's, the portable decoder rounds only the inputs of 8-bit experts, which have no other kernel.
+        rounds = self._dtype == "float16" or (self._quantize == "int8" and self._loaded.structure.experts)
+        exact, checks = noise.stored if rounds else noise.exact, []
         if bundle.manifest.lensport.fused:
-            checks.append(
-                other_decoder_parity("portable_parity", portable, lens, reference, portable_tolerances.residuals)
-            )
-            checks.append(_replay_check("portable_replay", portable, bundle, bundle.golden.cases[:1]))
-            runner = ModelRunner(loader.for_cpu(*size), bundle)
-        else:
-            exact = portable_tolerances
+            checks.append(other_decoder_parity("portable_parity", runner, lens, reference, exact.residuals))
+            checks.append(_replay_check("portable_replay", runner, bundle, bundle.golden.cases[:1]))
+            del runner
+            # The kernels that serve quantized weights run only on a packed copy of them.
+            runner = ModelRunner((Loader(bundle, device) if self._quantize else frugal).for_cpu(*size), bundle)
+            exact = noise.stored if self._quantize == "int8" else noise.exact
         return [
             *decoder_parity(runner, lens, reference, exact.residuals),
-            logit_parity(runner, loader.dense_readout(), self._loaded, lens, reference, exact.logits),
+            logit_parity(runner, frugal.dense_readout(), self._loaded, lens, reference, exact.logits),
             _replay_check("golden_replay", runner, bundle, bundle.golden.cases),
             *checks,
         ]
@@ -112,6 +118,12 @@ class Validator:
         ):
             found.append(
                 f"The window of {window} tokens was read from the model's mask; validation ran {length} tokens."
+            )
+        layers: list[Linear | Experts] = [*structure.experts.values()]
+        layers += [layer for layer in structure.linears.values() if not layer.routes]
+        if self._quantize and (floats := [layer for layer in layers if not layer.blocks(self.reference.storage)]):
+            found.append(
+                f"{len(floats)} of {len(layers)} layers are not quantized, since no kernel takes their widths."
             )
         if reason := bundle.manifest.lensport.unfused_reason:
             found.append(f"Only the slower, portable decoder serves this model: {reason}.")

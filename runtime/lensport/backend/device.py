@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from lensport.backend.buffers import Buffer
 from lensport.backend.cores import usable_cores
+from lensport.backend.dlpack import CudaTensor
 from lensport.backend.memory import CudaMemory, HostMemory, Memory
 from lensport.backend.session import ELEMENT_TYPES, Session
 from lensport.errors import LensportError, brief, first_line
@@ -112,10 +112,11 @@ class Device:
         values, kind = self.ort.OrtValue, ELEMENT_TYPES[array.dtype]
         if not isinstance(self.memory, CudaMemory):
             return values.ortvalue_from_numpy_with_onnx_type(array, kind)
-        value = values.ortvalue_from_shape_and_type(list(array.shape), kind, "cuda", self._device_id)
-        self.memory.write(Buffer(value.data_ptr(), array.dtype, array.shape, value), array)
+        buffer = self.memory.upload(array)
         self.memory.synchronize()
-        return values.from_dlpack(value)
+        value = values.from_dlpack(CudaTensor(buffer, self._device_id))
+        value.owner = buffer
+        return value
 
     def _providers(self, capture: bool) -> list[Any]:
         if not isinstance(self.memory, CudaMemory):

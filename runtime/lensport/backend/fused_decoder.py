@@ -1,6 +1,7 @@
 """Run the fused decoder over a slot cache: any mix of prompts and steps, at the cost of their own tokens.
 
-Tokens go through the blocks packed, one after another. Only attention sees them padded, with a row for each slot.
+Tokens go through the blocks packed, one after another. Attention sees them padded, with a row for each slot, and
+recurrent layers see them in order of slot.
 """
 
 from collections.abc import Hashable, Sequence
@@ -70,8 +71,12 @@ class FusedDecoder:
             "positions": (np.repeat([feed.start for feed in feeds], counts) + within)[:, None],
             "packing": packing,
             "padding": padding.reshape(len(slots), longest),
-            **self._lengths(feeds, slots),
+            **self._slot_inputs(feeds, slots),
         }
+        if "slot_offsets" in arrays:
+            places = np.repeat([arrays["slot_offsets"][feed.slot - slots.start] for feed in feeds], counts) + within
+            arrays |= {"token_order": places, "slot_order": np.zeros(len(arrays["real_tokens"]), np.int64)}
+            arrays["slot_order"][places] = np.arange(tokens)
         if plain is None:
             arrays |= edit_inputs(feeds, self._sites, self._width)
             arrays["edit_index"] = arrays["edit_index"][..., None]
@@ -98,15 +103,20 @@ class FusedDecoder:
         token_ids, positions = np.zeros((2, size, 1), np.int64)
         for feed in feeds:
             token_ids[feed.slot], positions[feed.slot] = feed.token_ids, feed.start
-        arrays = {"token_ids": token_ids, "positions": positions, **self._lengths(feeds, range(size))}
+        arrays = {"token_ids": token_ids, "positions": positions, **self._slot_inputs(feeds, range(size))}
         return self._step_inputs.upload(arrays)
 
-    def _lengths(self, feeds: Sequence[Feed], slots: range) -> dict[str, NDArray[Any]]:
-        """A slot with a count of 0 is idle, and attention leaves it as it is."""
+    def _slot_inputs(self, feeds: Sequence[Feed], slots: range) -> dict[str, NDArray[Any]]:
+        """A slot with a count of 0 is idle, and its state stays as it is. Recurrent layers give it one filler token."""
         counts = np.zeros(len(slots), np.int32)
         for feed in feeds:
             counts[feed.slot - slots.start] = len(feed.token_ids)
-        return {"counts": counts, "last_positions": np.maximum(self.cache.lengths[slots.start : slots.stop] - 1, 0)}
+        arrays = {"counts": counts, "last_positions": np.maximum(self.cache.lengths[slots.start : slots.stop] - 1, 0)}
+        if self.cache.is_recurrent:
+            filled, busy = np.maximum(counts, 1), (counts > 0)[:, None, None]
+            offsets = np.concatenate([[0], filled.cumsum()], dtype=np.int32)
+            arrays |= {"slot_offsets": offsets, "busy_slots": busy, "real_tokens": np.repeat(busy, filled, 0)}
+        return arrays
 
     def _residuals(self, tokens: int) -> dict[str, Buffer]:
         return {"residuals": self._vectors.reshaped(self._sites, tokens, 1, self._width)}

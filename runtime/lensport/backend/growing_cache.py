@@ -75,14 +75,16 @@ class GrowingCache:
         return target
 
     def _copy(self, source: Buffer, target: Buffer, state: State) -> None:
+        if "length" not in state.shape:
+            # By way of the host, since recurrent state is float32 also where the resizing graph is float16.
+            self._memory.write(target, self._memory.read(source))
+            return
         source, target = _around_length(source, state), _around_length(target, state)
         pads = np.array([0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
         self._resize.call().bind({"state": source, "pads": pads}, {"resized": target}).run()
 
 
 def _around_length(buffer: Buffer, state: State) -> Buffer:
-    """As `[before, length, after]`. A state with no length axis counts as one of length 1."""
-    if "length" not in state.shape:
-        return buffer.reshaped(math.prod(buffer.shape), 1, 1)
+    """As `[before, length, after]`."""
     axis = state.shape.index("length")
     return buffer.reshaped(math.prod(buffer.shape[:axis]), buffer.shape[axis], math.prod(buffer.shape[axis + 1 :]))

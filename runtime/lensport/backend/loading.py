@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from lensport.backend.decoder import Decoder
 from lensport.backend.dense_readout import DenseReadout
 from lensport.backend.device import Device, Provider
@@ -18,6 +20,7 @@ from lensport.backend.session import Session
 from lensport.backend.slot_cache import FEWEST_SLOTS, CacheSize, SlotCache, size_that_fits
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
+from lensport.bundle.layout import FusedVariant
 from lensport.errors import LensportError
 from lensport_schemas.manifest import FusedGraphs
 
@@ -119,12 +122,20 @@ class Loader:
         )
 
     def for_gpu(self, readout: HalfReadout, slots: int, context: int) -> Backend:
+        """Only `editing` is needed. The quicker two are loaded if their own weights leave half of the free memory."""
         dtype = self._build.dtype
-        sessions = FusedSessions(
-            editing=self.session(layout.fused_decoder("editing", dtype)),
-            plain=self.session(layout.fused_decoder("plain", dtype)),
-            step=self.session(layout.fused_decoder("step", dtype), capture=True),
-        )
+        # CUDA's kernel for quantized experts reorders them, so each session has a copy of its own.
+        extents = (item for file in self._bundle.decoder_weights for item in file.extents.items())
+        own = sum(e.size for name, e in extents if name.startswith(layout.EXPERTS_PREFIX) and e.dtype == np.uint8)
+
+        def if_room(variant: FusedVariant) -> Session | None:
+            free = self._device.memory.free_bytes()
+            if free is not None and 2 * own > free:
+                return None
+            return self.session(layout.fused_decoder(variant, dtype), capture=variant == "step")
+
+        editing = self.session(layout.fused_decoder("editing", dtype))
+        sessions = FusedSessions(editing, step=if_room("step"), plain=if_room("plain"))
         return self._fused(self._graphs(dtype), sessions, readout, self._size(slots, context))
 
     def half_readout(self) -> HalfReadout:
@@ -155,6 +166,7 @@ class Loader:
             working = 3 * (2 * sites * max_tokens * bundle.width * 4) + self._gpu_logits * _WORKING_BYTES_A_LOGIT
             size = size_that_fits(size, graphs.states, int(_SHARE_FOR_CACHE * free) - working)
         cache = SlotCache(memory, graphs.states, size)
+        graphs_note = "CUDA graphs" if sessions.step else "no room for CUDA graphs"
         path = f"fused decoder in {graphs.dtype}, {size.slots} cache slots of {size.context} tokens"
         return Backend(
             device=self._device,
@@ -163,7 +175,7 @@ class Loader:
             readout=readout,
             cache_size=size,
             step_sizes=self._sizes,
-            path=path if free is None else f"{path} ({size.nbytes(graphs.states) / 1e9:.1f} GB), CUDA graphs",
+            path=path if free is None else f"{path} ({size.nbytes(graphs.states) / 1e9:.1f} GB), {graphs_note}",
             fused=True,
             screening=self._screening,
         )

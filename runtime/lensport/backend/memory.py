@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import sys
+import weakref
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,8 @@ from lensport.errors import LensportError
 
 # Python names this flag only from 3.13 on. Without it, Linux refuses one mapping larger than the machine's memory.
 _MAP_NORESERVE = 0x4000
+# ONNX Runtime's pool doubles as it grows, which weights and caches can't afford.
+_SMALLEST_UNPOOLED = 2**20
 _SMALLEST_RETURNED = 2**16
 _TO_DEVICE, _TO_HOST, _NON_BLOCKING = 1, 2, 1
 
@@ -105,8 +108,13 @@ class CudaMemory:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         size = max(1, math.prod(shape) * dtype.itemsize)
-        value = self._ort.OrtValue.ortvalue_from_shape_and_type([size], np.uint8, "cuda", self._device_id)
-        return Buffer(value.data_ptr(), dtype, shape, value)
+        if size < _SMALLEST_UNPOOLED:
+            value = self._ort.OrtValue.ortvalue_from_shape_and_type([size], np.uint8, "cuda", self._device_id)
+            return Buffer(value.data_ptr(), dtype, shape, value)
+        address = ctypes.c_void_p()
+        self._call("cudaMalloc", ctypes.byref(address), ctypes.c_size_t(size))
+        weakref.finalize(address, self._library.cudaFree, ctypes.c_void_p(address.value)).atexit = False
+        return Buffer(address.value or 0, dtype, shape, address)
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         buffer = self.empty(shape, dtype)

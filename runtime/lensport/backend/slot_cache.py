@@ -64,6 +64,7 @@ class SlotCache:
     def __init__(self, memory: Memory, states: Sequence[State], size: CacheSize) -> None:
         self.size = size
         self.lengths = np.zeros(size.slots, np.int32)
+        self.is_recurrent = any("length" not in state.shape for state in states)
         self._memory, self._states = memory, states
         self._buffers = [memory.zeros(size.shape_of(state), STORED[state.dtype]) for state in states]
         for buffer in self._buffers:

@@ -1,0 +1,159 @@
+"""A mixture's experts, as transformers' experts interface describes them. Their router is traced as it is written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lensport_exporter.builder import CONTRIB, GraphBuilder, Value
+from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.quantization import Blocks, Storage
+from lensport_exporter.layers.state import Stream
+from lensport_exporter.layers.weights import WeightStore
+from lensport_exporter.layers.widening import as_held
+
+T = TypeVar("T")
+Product = Callable[[Tensor, Tensor], Tensor]
+_CUDA_TILE = 64
+_LEAST_SHARE, _NOT_CHOSEN = 1e-30, -1e4
+
+
+@dataclass(frozen=True, slots=True)
+class SwiGlu:
+    """`g * sigmoid(alpha * g) * (u + beta)`, with the gate `g` at most `limit`, and `u` within it either way."""
+
+    alpha: float
+    beta: float
+    limit: float | None
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return gate * torch.sigmoid(self.alpha * gate) * (up + self.beta)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Experts:
+    """The gate's and the up projection's rows alternate if `interleaved`. Otherwise the gate's come first."""
+
+    gate_up: Tensor  # [experts, 2 * hidden, width]
+    down: Tensor  # [experts, width, hidden]
+    biases: tuple[Tensor, Tensor] | None
+    interleaved: bool
+    activation: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, product: Product = functional.linear) -> Tensor:
+        """From `[tokens, width]`, and each token's experts and their weights `[tokens, k]`."""
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(self.down)).tolist()
+        groups = x.index_select(0, order // chosen.shape[1]).split(counts)
+        outputs = torch.cat([self._expert(index, rows, product) for index, rows in enumerate(groups) if len(rows)])
+        weighted = outputs.index_select(0, order.argsort()) * weights.reshape(-1, 1).to(x.dtype)
+        return weighted.view(*chosen.shape, -1).sum(1)
+
+    def blocks(self, storage: Storage) -> Blocks | None:
+        """In a 16-bit bundle, which is for CUDA, only widths that its kernel takes are quantized."""
+        widths = self.down.shape[1:]
+        if storage.dtype != "float32" and any(width % _CUDA_TILE for width in widths):
+            return None
+        return storage.blocks(*widths)
+
+    def _expert(self, index: int, x: Tensor, product: Product) -> Tensor:
+        first, second = (bias[index] for bias in self.biases) if self.biases else (0, 0)
+        hidden = self.activation(*_halves(product(x, self.gate_up[index]) + first, self.interleaved))
+        return product(hidden, self.down[index]) + second
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
+
+
+def by_position(forward: Callable[[Tensor, Tensor, Tensor], T]) -> Callable[..., T]:
+    """For a call of an experts module. Families give its three arguments in one order, but under various names."""
+    return lambda *args, **named: forward(*args, *named.values())
+
+
+def as_experts(module: Any) -> Experts:
+    """It reads no weight's values, so it also works on a model that has none yet."""
+    activation = _read_activation(module) if module.has_gate else None
+    if activation is None or getattr(module, "has_post_expert_norm", False):
+        raise UnsupportedModel("its experts are not SwiGLU layers, the one gated kind that ONNX Runtime runs on a CPU")
+    gate_up, down = (each.mT if module.is_transposed else each for each in (module.gate_up_proj, module.down_proj))
+    biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else None
+    return Experts(gate_up, down, biases, not module.is_concatenated, activation)
+
+
+def _halves(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+
+
+def _read_activation(module: Any) -> SwiGlu | None:
+    """Its constants are found among the module's own numbers, by trying them."""
+    noise = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    probe = noise * torch.tensor([[1.0], [8.0], [300.0]])
+    theirs = module._apply_gate(probe.clone())
+    numbers = [float(value) for value in vars(module).values() if type(value) in (int, float) and 0 < value < np.inf]
+    candidates = (SwiGlu(a, b, limit) for limit in (None, *numbers) for a in (1.0, *numbers) for b in (0.0, 1.0))
+    gate, up = _halves(probe, not module.is_concatenated)
+    return next((each for each in candidates if torch.allclose(each(gate, up), theirs, rtol=1e-5, atol=1e-5)), None)
+
+
+def experts_nodes(
+    stream: Stream, store: WeightStore, name: str, layer: Experts, operands: list[Value], k: int
+) -> Value:
+    """The operands and the result are those of `Experts`."""
+    graph, (x, chosen, weights), activation = stream.graph, operands, layer.activation
+    assert isinstance(activation, SwiGlu)
+    logits, total = _as_logits(graph, chosen, graph.converted(weights, "float32"), len(layer.down), k)
+    inputs, blocks = [graph.converted(value, stream.dtype) for value in (x, logits)], layer.blocks(store.storage)
+    stored: list[Value | None] = []
+    for index, matrix in enumerate((layer.gate_up, layer.down)):
+        alternate = index == 0 and not layer.interleaved
+        stored += _stored(stream, store, f"{name}.{index}", matrix, alternate, blocks)
+        bias = layer.biases and layer.biases[index]
+        stored += [None] if bias is None else _stored(stream, store, f"{name}.{index}.bias", bias, alternate, None)
+    options: dict[str, Any] = {"activation_alpha": activation.alpha, "activation_beta": activation.beta, "k": k}
+    options |= {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    if activation.limit is not None:
+        options["swiglu_limit"] = activation.limit
+    if blocks is not None:
+        options |= {"expert_weight_bits": blocks.bits, "block_size": blocks.size, "weights_prepacked": 0}
+        options["accuracy_level"] = stream.accuracy_level(blocks)
+    (mixed,) = graph.node("QMoE" if blocks else "MoE", *inputs, *stored, outputs=1, domain=CONTRIB, **options)
+    return graph.Mul(graph.converted(mixed, "float32"), total)
+
+
+def _as_logits(graph: GraphBuilder, chosen: Value, weights: Value, experts: int, k: int) -> tuple[Value, Value]:
+    """The operator takes a softmax over its top k logits. These make that the router's weights, over their total."""
+    total = graph.MatMul(weights, np.ones((k, 1), np.float32))
+    shares = graph.Div(weights, total)
+    # This also keeps a NaN from the operator's choice of experts. It reaches the result through the total.
+    logs = graph.Log(graph.Where(graph.Greater(shares, _LEAST_SHARE), shares, _LEAST_SHARE))
+    others = graph.Expand(_NOT_CHOSEN, graph.Concat(graph.Shape(chosen, end=1), [experts], axis=0))
+    return graph.ScatterElements(others, chosen, logs, axis=1), total
+
+
+def _stored(
+    stream: Stream, store: WeightStore, key: str, tensor: Tensor, alternate: bool, blocks: Blocks | None
+) -> list[Value | None]:
+    """The tensor, or its integers and scales. With `alternate`, each expert's two halves are interleaved."""
+    graph, (*rows, inputs) = stream.graph, tensor.shape
+
+    def each_expert(convert: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
+        def compute() -> Tensor:
+            parts = (torch.stack(part.chunk(2), 1).flatten(0, 1) if alternate else part for part in as_held(tensor))
+            return torch.stack([convert(part) for part in parts])
+
+        return compute
+
+    if blocks is None:
+        return [
+            graph.converted(store.matrix(graph, key, tuple(tensor.shape), each_expert(Tensor.detach)), stream.dtype)
+        ]
+    packed = store.integers(graph, key, (*rows, inputs * blocks.bits // 8), each_expert(blocks.packed))
+    scales = store.matrix(graph, f"{key}.scales", (*rows, inputs // blocks.size), each_expert(blocks.scales))
+    return [packed, graph.converted(scales, stream.dtype)]

@@ -1,0 +1,152 @@
+"""Layers with a state of fixed size: the gated delta rule (DeltaNet), and short causal convolutions.
+
+Families call these by the same two function names, so that is where they are found and replaced. Both run in float32.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lensport_exporter import overrides
+from lensport_exporter.builder import CONTRIB, Value
+from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.state import Stream
+
+CONVOLVE, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Convolution:
+    weight: Tensor  # [channels, taps]
+    bias: Tensor | None
+    silu: bool
+    dilation: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """From and to `[batch, length, channels]`."""
+        taps, length = self.weight.shape[1], x.shape[1]
+        padded = functional.pad(x, (0, 0, (taps - 1) * self.dilation, 0))
+        terms = (padded[:, tap * self.dilation :][:, :length] * self.weight[:, tap] for tap in range(taps))
+        total = sum(terms, x.new_zeros(()) if self.bias is None else self.bias)
+        return functional.silu(total) if self.silu else total
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """Each token decays a state `S` by `exp(g)`, adds `u k^T` with `u = beta (v - S k)`, and reads `S q`.
+
+    With `unit_keys`, queries and keys are first scaled to unit length.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_width: int
+    value_width: int
+    unit_keys: bool
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        """From `q`, `k` and `v` `[batch, length, heads, width]`, `g` and `beta`, with no loop over the tokens.
+
+        With D[t, s] the decay from s to t, the updates solve `u[t] + beta[t] sum over s < t of D[t, s] (k[t] . k[s])
+        u[s] = beta[t] v[t]`, which is triangular. Token t reads the sum over s <= t of `D[t, s] (q[t] . k[s]) u[s]`.
+        """
+        query, key, value, decay, rate = (x.transpose(1, 2).float() for x in operands)
+        if self.unit_keys:
+            query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
+        overlaps, scores = ((x @ key.mT).repeat_interleave(self.value_heads // self.key_heads, 1) for x in (key, query))
+        # Summed from s + 1 to t, since a difference of two long sums would lose digits.
+        decays = decay[..., None].expand_as(scores).tril(-1).cumsum(-2).exp().tril()
+        system = (rate[..., None] * overlaps * decays).tril(-1)
+        updates = torch.linalg.solve_triangular(system, rate[..., None] * value, upper=False, unitriangular=True)
+        result: Tensor = (scores * decays) @ updates * self.key_width**-0.5
+        return result.transpose(1, 2).to(operands[0].dtype)
+
+
+Recurrent = Convolution | DeltaRule
+
+
+def sources_of(modules: list[nn.Module]) -> list[ModuleType]:
+    """The Python modules that define these and their parts."""
+    return [
+        sys.modules[name] for name in sorted({type(part).__module__ for each in modules for part in each.modules()})
+    ]
+
+
+@contextmanager
+def recurring(blocks: list[nn.Module], call: Callable[[Recurrent, list[Tensor]], Tensor | None]) -> Iterator[None]:
+    """Compute both functions by `call(layer, operands)`, shaped as the layer's call is. On None, the original runs."""
+
+    def convolve(original: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Any:
+        if (activation := options.get("activation")) not in (None, "silu", "swish"):
+            raise UnsupportedModel(f"its convolutions end in {activation}, and only SiLU is implemented")
+        result = call(Convolution(weight, bias, activation is not None, options.get("dilation", 1)), [x.mT])
+        return original(x, weight, bias, **options) if result is None else result.mT
+
+    def delta_rule(original: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+        (*_, key_heads, key_width), (*_, value_heads, value_width) = key.shape, value.shape
+        layer = DeltaRule(key_heads, value_heads, key_width, value_width, bool(options.get("use_qk_l2norm_in_kernel")))
+        result = call(layer, [query, key, value, options["g"], options["beta"]])
+        return original(query, key, value, **options) if result is None else (result, None)
+
+    with ExitStack() as stack:
+        for source in sources_of(blocks):
+            if hasattr(source, CONVOLVE):
+                stack.enter_context(overrides.attribute(source, CONVOLVE, partial(convolve, getattr(source, CONVOLVE))))
+            if hasattr(source, DELTA_RULE):
+                original = getattr(source, DELTA_RULE)
+                stack.enter_context(overrides.attribute(source, DELTA_RULE, partial(delta_rule, original)))
+        yield
+
+
+def read_recurrent(blocks: list[nn.Module], run: Callable[[], Any]) -> list[Recurrent]:
+    """The calls of one forward pass, in order."""
+    layers: list[Recurrent] = []
+    with recurring(blocks, lambda layer, _: layers.append(layer)):
+        run()
+    return layers
+
+
+def convolution_nodes(stream: Stream, index: int, layer: Convolution, x: Value) -> Value:
+    """From and to `[tokens, channels]`."""
+    graph, (channels, taps), name = stream.graph, layer.weight.shape, f"convolution.{index:03d}"
+    before = stream.state(name, ["batch", channels, (taps - 1) * layer.dilation], "float32")
+    result, after = graph.node(
+        "VarlenCausalConvWithState",
+        stream.by_slot(x, [channels]),
+        layer.weight[:, None].to(torch.float32).numpy(),
+        stream.slot_offsets,
+        None if layer.bias is None else layer.bias.numpy(),
+        before,
+        outputs=2,
+        domain=CONTRIB,
+        activation="silu" if layer.silu else "none",
+        dilation=layer.dilation,
+    )
+    stream.update(name, after if stream.variant is None else graph.Where(stream.busy_slots, after, before))
+    return stream.by_token(result)
+
+
+def delta_rule_nodes(stream: Stream, index: int, layer: DeltaRule, *operands: Value) -> Value:
+    """From the query, key, value, log decay and update rate, to `[tokens, value heads, value width]`."""
+    graph, name, heads = stream.graph, f"recurrent.{index:03d}", layer.value_heads
+    keys = [layer.key_heads, layer.key_width]
+    shapes = (keys, keys, [heads, layer.value_width], [heads], [heads])
+    query, *others = (stream.by_slot(x, shape) for x, shape in zip(operands, shapes, strict=True))
+    if stream.variant is not None:
+        # A token of zeros neither decays the state nor writes to it.
+        masks = [stream.real_tokens] * 2 + [graph.reshaped(stream.real_tokens, [-1, 1])] * 2
+        others = [graph.Where(mask, x, 0.0) for mask, x in zip(masks, others, strict=True)]
+    key, value, decay, rate = others
+    before = stream.state(name, ["batch", heads, layer.value_width, layer.key_width], "float32")
+    inputs = (query, key, value, stream.slot_offsets, decay, rate, before)
+    result, after = graph.node("GatedDeltaNet", *inputs, outputs=2, domain=CONTRIB, qk_l2_norm=int(layer.unit_keys))
+    stream.update(name, after)
+    return stream.by_token(result)
