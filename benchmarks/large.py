@@ -28,7 +28,7 @@ def peak_anonymous_bytes(command):
             peak = max(peak, memory.rss - memory.shared)
         time.sleep(0.02)
     if process.returncode:
-        sys.exit("the export failed")
+        sys.exit("the command failed")
     return peak
 
 

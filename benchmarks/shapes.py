@@ -30,7 +30,8 @@ SHAPES = {
     "dense": _FEW_TOKENS | _sizes(1024, 4 * 512, 6, 8),
     "experts": _FEW_TOKENS | _sizes(1024, 4 * 512, 6, 8) | _EXPERTS,
     "qwen3.5-0.8b": _QWEN3_5 | _sizes(1024, 3584, 24, 8),
-    "thin": _QWEN3 | _sizes(16, 32, 28, 2) | {"vocab_size": 512, "num_key_value_heads": 2, "head_dim": 8},
+    "thin": _FEW_TOKENS | _sizes(16, 32, 28, 2) | {"head_dim": 8},
+    "deep": _FEW_TOKENS | _sizes(16, 32, 64, 2) | {"head_dim": 8},
     "qwen3-0.6b": _QWEN3 | _sizes(1024, 3072, 28, 16),
     "qwen3-4b": _QWEN3 | _sizes(2560, 9728, 36, 32),
 }

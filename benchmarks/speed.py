@@ -84,7 +84,7 @@ def measure(bundle, options, tables):
             floor = floor_seconds(bundle, rates, PROMPT, new, int8=not pinned)
             request = f"{name}, {PROMPT} + {new}" + f", log-probabilities and {PINS} pins" * pinned
             seconds = [f"{each:.2f}" for each in (plain, tuned, ours, floor, first)]
-            tables["lenses"].append([request, *seconds[:3], f"{tuned / ours:.2f}x", *seconds[3:]])
+            tables["lenses"].append([request, *seconds[:3], f"{min(plain, tuned) / ours:.2f}x", *seconds[3:]])
         memory = [f"{resident(process):.0f}" for process in (server.process, pytorch.process)]
         tables["footprint"].append([name, f"{start_up:.1f}", f"{pytorch.start_up:.1f}", *memory])
         if optimum:
@@ -108,7 +108,7 @@ def main():
     for bundle in options.bundles:
         measure(bundle, options, tables)
     print(f"{hardware()}; medians of {options.repeats}\n")
-    header = ["Seconds", "Plain", "Tuned", "lensport", "Against tuned", "Floor", "First line"]
+    header = ["Seconds", "Plain", "Tuned", "lensport", "Against the quicker", "Floor", "First line"]
     print_table(header, tables["lenses"])
     print_table([f"No lens, {PROMPT} + {NEW_TOKENS}", "optimum", "lensport", "Ratio", "Logit gap"], tables["optimum"])
     print_table(["", "Ready (s)", "PyTorch ready (s)", "Resident (MB)", "PyTorch resident (MB)"], tables["footprint"])

@@ -13,6 +13,7 @@ from hypothesis import settings
 
 import lensport
 from tests.support import commands, tiny
+from tests.support.environments import ROOT
 from tests.support.oracle import Oracle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -61,9 +62,14 @@ def bundle_of(model_of, once):
 
 @pytest.fixture(scope="session")
 def real_bundle_of(once):
-    """A Hub model, with the shortest of fits."""
-    options = ("--prompts", 1, "--max-seq-len", 20, "--out")
-    return lambda repo: once(functools.partial(commands.lensport, "export", repo, *options), "bundles", repo)
+    """A Hub model, with the shortest of fits. SmolLM2 gets the demo's, which the docs' examples are about."""
+
+    def export(repo):
+        demo = repo.endswith("SmolLM2-135M-Instruct")
+        source = [ROOT / "artifacts/smollm2-demo.toml"] if demo else [repo, "--prompts", 1, "--max-seq-len", 20]
+        return once(functools.partial(commands.lensport, "export", *source, "--out"), "bundles", repo)
+
+    return export
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,15 @@ def write_json(path: Path, value: object) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
 
 
+def link_or_copy(source: Path, path: Path) -> None:
+    """A hard link costs no space, but can't cross file systems."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, path)
+
+
 @dataclass(frozen=True, slots=True)
 class Destination:
     """An output folder. Work in progress lies beside it, or inside if it can't be renamed, as a mount point can't."""
@@ -82,7 +91,7 @@ class Destination:
         try:
             yield stage
             for name in file_names(stage):
-                with (stage / name).open("rb+") as file:
+                with (stage / name).open("rb") as file:
                     os.fsync(file.fileno())
             if self.inside:
                 _move_files(stage, self.folder)

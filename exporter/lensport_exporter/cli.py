@@ -1,29 +1,25 @@
-"""The exporter's subcommands. They import torch only when run, so `lensport --help` works without it."""
+"""The exporter's subcommands."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from lensport.bundle.sites import parse_blocks
 from lensport.errors import LensportError, writing_to
 from lensport.terminal import note, printable
-from lensport_exporter.recipes import read_recipe
+from lensport_exporter import api
 from lensport_schemas.recipe import (
     Centering,
     CorpusFormat,
     Estimator,
     FitPrecision,
     FitSettings,
+    Method,
     Precision,
     Quantization,
 )
 
 _DEFAULT = FitSettings()
-_FIT_FIELDS = {name: name for name in FitSettings.__struct_fields__} | {"dtype": "fit_dtype"}
 
 
 def _fit_option(text: str, default: object = False, **options: Any) -> Any:
@@ -35,7 +31,21 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit; it is pinned to a commit.")]
 BaseRevision = Annotated[str | None, typer.Option(help="For an adapter: its base model's revision.")]
-AddBos = Annotated[bool | None, typer.Option("--add-bos", help="Start prompts with the BOS, if the tokenizer doesn't.")]
+AddBos = Annotated[
+    bool | None,
+    typer.Option(
+        help="Start prompts with the BOS, if the tokenizer doesn't.", show_default="as the first lens was fitted"
+    ),
+]
+AllowOtherModel = Annotated[
+    bool | None, typer.Option("--allow-other-model", help="Take another model's lens, such as a fine-tune's base's.")
+]
+MethodOption = Annotated[Method | None, _fit_option("The Jacobian lens, the R-lens or J++.", _DEFAULT.method)]
+TargetBlock = Annotated[int | None, _fit_option("The block to whose output J leads.", "the last", min=0)]
+TuneOn = Annotated[list[str] | None, _fit_option("For jpp: an evaluation set to tune on a fifth of; repeatable.")]
+ClusterPrompts = Annotated[
+    int | None, _fit_option("For jpp: prompts to find clusters in.", _DEFAULT.cluster_prompts, min=1)
+]
 Corpus = Annotated[str | None, _fit_option("Text, JSON Lines, JSON, CSV or Parquet.", "sampled from the model")]
 Format = Annotated[CorpusFormat | None, _fit_option("How to read the corpus.", _DEFAULT.corpus_format)]
 Column = Annotated[str | None, _fit_option("The corpus's column or field.", "text")]
@@ -63,9 +73,13 @@ def export(
     revision: Revision = None,
     base_revision: BaseRevision = None,
     lens: Annotated[
-        str | None,
-        typer.Option(help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia."),
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]SOURCE",
+            help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia; repeatable.",
+        ),
     ] = None,
+    allow_other_model: AllowOtherModel = None,
     dtype: Annotated[
         Precision | None, typer.Option(help="Of the weights; CUDA's fast path needs 16 bits.", show_default="float32")
     ] = None,
@@ -79,6 +93,10 @@ def export(
     skip_first: SkipFirst = None,
     seed: Seed = None,
     sites: Sites = None,
+    method: MethodOption = None,
+    target_block: TargetBlock = None,
+    tune_on: TuneOn = None,
+    cluster_prompts: ClusterPrompts = None,
     estimator: EstimatorOption = None,
     centering: CenteringOption = None,
     device: Device = None,
@@ -87,18 +105,7 @@ def export(
     threads: Threads = None,
 ) -> None:
     """Export a model and its Jacobian lens as a validated ONNX bundle, and print its digest."""
-    options = {
-        "revision": revision,
-        "base_revision": base_revision,
-        "lens": lens,
-        "dtype": dtype,
-        "quantize": quantize,
-        "add_bos": add_bos,
-    }
-    recipe = read_recipe(model, options, _fit_options(context))
-    with _export_extra():
-        from lensport_exporter import pipeline
-    digest = pipeline.export(recipe, out)
+    digest = api.export(**context.params)
     note(f"Wrote {out}; serve it with: lensport serve {out}")
     print(digest)
 
@@ -118,6 +125,10 @@ def fit(
     skip_first: SkipFirst = None,
     seed: Seed = None,
     sites: Sites = None,
+    method: MethodOption = None,
+    target_block: TargetBlock = None,
+    tune_on: TuneOn = None,
+    cluster_prompts: ClusterPrompts = None,
     estimator: EstimatorOption = None,
     centering: CenteringOption = None,
     device: Device = None,
@@ -126,13 +137,36 @@ def fit(
     threads: Threads = None,
 ) -> None:
     """Fit a Jacobian lens into a folder that `export --lens` takes."""
-    recipe = read_recipe(
-        model, {"revision": revision, "base_revision": base_revision, "add_bos": add_bos}, _fit_options(context)
-    )
-    with _export_extra():
-        from lensport_exporter import pipeline
-    if pipeline.fit(recipe, out):
+    if api.fit(**context.params):
         print(printable(str(out)))
+
+
+def add_lens(
+    bundle: Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")],
+    lenses: Annotated[list[str], typer.Argument(metavar="NAME=SOURCE...", help="As for `export --lens`.")],
+    out: Annotated[Path, typer.Option(help="The new bundle's folder.")],
+    allow_other_model: AllowOtherModel = None,
+    threads: Threads = None,
+) -> None:
+    """Make a bundle with more lenses, without tracing its model again, and print its digest."""
+    with api.export_extra():
+        from lensport_exporter import pipeline
+    digest = pipeline.add_lenses(bundle, lenses, out, allow_other_model=bool(allow_other_model), threads=threads)
+    note(f"Wrote {out}; serve it with: lensport serve {out}")
+    print(digest)
+
+
+def merge_lenses(
+    lenses: Annotated[
+        list[Path], typer.Argument(help="Lenses of one model and method, from other prompts.", exists=True)
+    ],
+    out: Annotated[Path, typer.Option(help="The merged lens's folder.")],
+) -> None:
+    """Average lenses that were fitted apart, weighted by their prompts."""
+    with api.export_extra():
+        from lensport_exporter import pipeline
+    pipeline.merge(lenses, out)
+    print(printable(str(out)))
 
 
 def save_pt(
@@ -140,8 +174,9 @@ def save_pt(
     out: Annotated[Path, typer.Option(help="The .pt file to write.", dir_okay=False)],
 ) -> None:
     """Save a lens as a .pt file that anthropics/jacobian-lens loads."""
-    with _export_extra():
-        from lensport_exporter.lenses.formats import read_stored, write_pt
+    with api.export_extra():
+        from lensport_exporter.lenses.formats import read_stored
+        from lensport_exporter.lenses.pickled import write_pt
     stored = read_stored(lens)
     if len(stored.transports) < 2:
         raise LensportError(f"{lens} has only the last block, which the .pt format leaves out")
@@ -150,18 +185,3 @@ def save_pt(
     with writing_to(out):
         write_pt(stored, out)
     print(printable(str(out)))
-
-
-def _fit_options(context: typer.Context) -> dict[str, Any]:
-    options = {field: context.params[name] for field, name in _FIT_FIELDS.items()}
-    return options | {"sites": None if options["sites"] is None else parse_blocks(options["sites"])}
-
-
-@contextmanager
-def _export_extra() -> Iterator[None]:
-    for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
-        os.environ.setdefault(name, value)
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise LensportError(f"this command needs {error.name}: pip install 'lensport[export]'") from error

@@ -1,20 +1,23 @@
-"""The two builds, stage by stage: a lens folder, and a bundle."""
+"""The builds, stage by stage: a lens folder, a merged one, a bundle, and a bundle with more lenses."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 
 from lensport.backend.device import onnx_runtime
 from lensport.bundle import layout
-from lensport.bundle.folder import Bundle, read_manifest
+from lensport.bundle.folder import Bundle, open_bundle, read_manifest
 from lensport.bundle.held import HeldFiles
 from lensport.errors import BadBundle, LensportError, writing_to
 from lensport.terminal import note
 from lensport_exporter import atomic
 from lensport_exporter.atomic import Destination
 from lensport_exporter.bundle.card import model_card
+from lensport_exporter.bundle.lenses import with_further, write_further
 from lensport_exporter.bundle.manifest import describe, seal
 from lensport_exporter.fit.job import FitJob, fit_lens, open_checkpoint, prepare_fit
 from lensport_exporter.fit.processes import ProcessGroup, join_group, world_size
@@ -28,24 +31,31 @@ from lensport_exporter.graphs.resize import write_resize
 from lensport_exporter.graphs.screen import write_screen
 from lensport_exporter.graphs.trace import trace
 from lensport_exporter.layers.quantization import Storage
-from lensport_exporter.lenses.adopt import adopt_lens
+from lensport_exporter.lenses import convergence
+from lensport_exporter.lenses.adopt import Host, adopt_lens
+from lensport_exporter.lenses.formats import read_stored
+from lensport_exporter.lenses.merge import merged
+from lensport_exporter.lenses.named import FIRST_NAME, LensArgument, parse_lens, require_distinct
 from lensport_exporter.lenses.published import locate_lens
 from lensport_exporter.lenses.transports import JacobianLens, last_site_only, write_lens
 from lensport_exporter.model.loaded import LoadedModel, load_pinned
-from lensport_exporter.model.source import Source, pin
+from lensport_exporter.model.source import Source, license_in, pin
+from lensport_exporter.validation.lenses import further_lens_checks
 from lensport_exporter.validation.validator import Validator
-from lensport_schemas.manifest import Manifest
+from lensport_schemas.manifest import Manifest, NamedLens
 from lensport_schemas.recipe import FitSettings, Recipe
+from lensport_schemas.reports import Validation
 
 
 def fit(recipe: Recipe, out: Path) -> bool:
     """Whether this process wrote the lens: under `torchrun`, only one does."""
-    _set_threads(recipe.fit)
+    _set_threads(recipe.fit.threads)
     with join_group(recipe.fit.device) as group, ExitStack() as held, writing_to(out):
         group.from_leader(lambda: held.enter_context(Destination.of(out).exclusive()))
         job = group.from_leader(lambda: prepare_fit(recipe.fit, out))
         (out / MARK).unlink(missing_ok=True)
-        loaded = load_pinned(_pin(recipe), add_bos=recipe.add_bos, device=group.device, compute=recipe.fit.dtype)
+        loaded = load_pinned(_pin(recipe), add_bos=bool(recipe.add_bos), device=group.device, compute=recipe.fit.dtype)
+        _require_bos(recipe, loaded)
         return fit_lens(loaded, job, out, group) is not None
 
 
@@ -54,7 +64,8 @@ def export(recipe: Recipe, out: Path) -> str:
     if world_size() > 1:
         raise LensportError("under torchrun, run `lensport fit`; then export once, with --lens")
     onnx_runtime()
-    _set_threads(recipe.fit)
+    require_distinct([parse_lens(text).name for text in (recipe.lens or "", *recipe.other_lenses)])
+    _set_threads(recipe.fit.threads)
     out = out.resolve()
     _require_replaceable(out)
     destination = Destination.of(out)
@@ -66,18 +77,76 @@ def export(recipe: Recipe, out: Path) -> str:
             else:
                 build, lens = _with_stored_lens(recipe, recipe.lens, folder)
             note("Validating the bundle against PyTorch")
-            digest = seal(folder, build.with_lens(lens, announce=True))
+            manifest, report = build.with_lens(lens, announce=True)
+            digest = _finish(folder, manifest, report, build.further, build.loaded.source.license)
             _require_replaceable(out)
         if recipe.lens is None:
             workspace.remove()
     return digest
 
 
+def add_lenses(source: str, lenses: Sequence[str], out: Path, *, allow_other_model: bool, threads: int | None) -> str:
+    """Gives the new bundle's digest. The model is neither loaded nor traced."""
+    onnx_runtime()
+    _set_threads(threads)
+    arguments, out = [parse_lens(text) for text in lenses], out.resolve()
+    _require_replaceable(out)
+    bundle, destination = open_bundle(source), Destination.of(out)
+    if bundle.folder.resolve() in out.parents:
+        raise LensportError(f"{out} lies inside the bundle; choose another --out")
+    with writing_to(out), destination.exclusive(), destination.staged() as folder:
+        sites, names = [site.order for site in bundle.manifest.sites], [lens.name for lens in bundle.lenses]
+        further = write_further(
+            folder, arguments, Host.of_bundle(bundle), sites, names, allow_other_model=allow_other_model
+        )
+        for name in bundle.manifest.lensport.files:
+            atomic.link_or_copy(bundle.folder / name, folder / name)
+        bundle.held.require_in_place()
+        if not bundle.has(layout.PROJECTION):
+            write_projection(folder, bundle.width)
+        build = msgspec.structs.replace(bundle.manifest.lensport, lenses=[lens.listed for lens in bundle.lenses])
+        report = msgspec.json.decode((folder / layout.VALIDATION).read_bytes(), type=Validation)
+        manifest = msgspec.structs.replace(bundle.manifest, lensport=build)
+        digest = _finish(folder, manifest, report, further, license_in(folder))
+        _require_replaceable(out)
+    return digest
+
+
+def merge(sources: Sequence[Path], out: Path) -> None:
+    if len(sources) < 2:
+        raise LensportError("give at least two lenses to merge")
+    if out.exists() and (out.is_file() or atomic.file_names(out)):
+        raise LensportError(f"{out} exists and is not empty; choose another --out")
+    lens, destination = merged([read_stored(path) for path in sources]), Destination.of(out)
+    with writing_to(out), destination.exclusive(), destination.staged() as folder:
+        write_lens(folder, lens)
+    note(convergence.advice(lens.report.split_half_convergence, lens.description.n_prompts or 0))
+
+
+def _finish(folder: Path, manifest: Manifest, report: Validation, further: list[NamedLens], license: Any) -> str:
+    """Validate the further lenses, whose files are in the folder, and seal it."""
+    if further:
+        first, manifest = len(manifest.lensport.lenses), with_further(manifest, further)
+        checks = further_lens_checks(Bundle(folder, manifest, "", HeldFiles(folder, [])), first)
+        notes = [f"Lens {lens.name}: {text}" for lens in further for text in lens.origin.notes]
+        report = msgspec.structs.replace(
+            report, tests=[*report.tests, *checks], known_limitations=[*report.known_limitations, *notes]
+        )
+        atomic.write_json(folder / layout.VALIDATION, report)
+    with atomic.replacing(folder / layout.MODEL_CARD) as file:
+        file.write(model_card(manifest, report, license).encode())
+    return seal(folder, manifest)
+
+
 class _Build:
     """A bundle in the making. All that does not depend on the lens is written at once."""
 
-    def __init__(self, folder: Path, loaded: LoadedModel, recipe: Recipe) -> None:
-        self.recipe, self._folder, self._loaded = recipe, folder, loaded
+    def __init__(self, folder: Path, loaded: LoadedModel, recipe: Recipe, sites: list[int]) -> None:
+        self.recipe, self._folder, self.loaded = recipe, folder, loaded
+        arguments, names = map(parse_lens, recipe.other_lenses), [parse_lens(recipe.lens or "").name or FIRST_NAME]
+        self.further = write_further(
+            folder, list(arguments), Host.of_model(loaded), sites, names, allow_other_model=recipe.allow_other_model
+        )
         self._storage = Storage(recipe.dtype, recipe.quantize)
         note(f"Tracing {loaded.source.name} at {loaded.source.revision}")
         self._trace = trace(loaded.structure)
@@ -92,47 +161,55 @@ class _Build:
         for kind, template in loaded.text.templates.items():
             (folder / layout.CHAT_TEMPLATES[kind]).write_bytes(template.encode())
 
-    def with_lens(self, lens: JacobianLens, *, announce: bool = False) -> Manifest:
+    def with_lens(self, lens: JacobianLens, *, announce: bool = False) -> tuple[Manifest, Validation]:
         """Write the rest, in place of any earlier lens's files, and validate the whole."""
-        folder, loaded = self._folder, self._loaded
+        folder, loaded = self._folder, self.loaded
         write_lens(folder, lens)
         decoders = write_decoders(folder, self._trace, loaded.structure, lens, self._storage)
         manifest = describe(folder, loaded, self.recipe, lens, decoders, self._head.key)
         report = self._validator.validate(Bundle(folder, manifest, "", HeldFiles(folder, [])), lens)
-        (folder / layout.MODEL_CARD).write_bytes(model_card(manifest, report, loaded.source).encode())
         for limitation in report.known_limitations:
             if announce and limitation not in (*lens.origin.notes, *loaded.notes):
                 note(f"Warning: {limitation}")
-        return manifest
+        return manifest, report
 
 
 def _with_stored_lens(recipe: Recipe, lens_source: str, folder: Path) -> tuple[_Build, JacobianLens]:
     source = _pin(recipe)
-    located = locate_lens(lens_source, source.name)
-    loaded = load_pinned(source, add_bos=recipe.add_bos, stored=recipe.dtype)
-    lens = adopt_lens(located, loaded, recipe.fit.sites)
+    argument = parse_lens(lens_source)
+    located = locate_lens(argument.source, source.name)
+    stored = read_stored(located.path)
+    add_bos = stored.description.add_bos if recipe.add_bos is None else recipe.add_bos
+    loaded = load_pinned(source, add_bos=bool(add_bos), stored=recipe.dtype)
+    _require_bos(recipe, loaded)
+    lens = adopt_lens(
+        located, stored, Host.of_model(loaded), recipe.fit.sites, allow_other_model=recipe.allow_other_model
+    )
     used = FitSettings(sites=recipe.fit.sites, threads=torch.get_num_threads())
     if msgspec.structs.replace(recipe.fit, sites=used.sites, threads=used.threads) != used:
         note("Warning: with --lens nothing is fitted, so fit options other than --sites have no effect")
-    return _Build(folder, loaded, _recorded(recipe, source, located.source, used)), lens
+    build = _Build(folder, loaded, recipe, lens.blocks)
+    build.recipe = _recorded(recipe, loaded, str(LensArgument(argument.name, located.source)), used)
+    return build, lens
 
 
 def _with_fitted_lens(recipe: Recipe, folder: Path, workspace: FitWorkspace) -> tuple[_Build, JacobianLens]:
     job = prepare_fit(recipe.fit, workspace.folder)
     with join_group(recipe.fit.device) as group:
-        loaded = load_pinned(_pin(recipe), add_bos=recipe.add_bos, stored=recipe.dtype)
-        open_checkpoint(loaded, job, workspace.folder)
-        build = _Build(folder, loaded, recipe)
+        loaded = load_pinned(_pin(recipe), add_bos=bool(recipe.add_bos), stored=recipe.dtype)
+        _require_bos(recipe, loaded)
+        sites = open_checkpoint(loaded, job, workspace.folder).progress.identity.sites
+        build = _Build(folder, loaded, recipe, sorted({*sites, loaded.structure.depth - 1}))
         note("Checking the graphs against PyTorch before the fit")
         build.with_lens(last_site_only(loaded.structure.depth, loaded.structure.width))
         workspace.begin(loaded, job)
-        lens = _fit_on_device(loaded, job, workspace.folder, group, add_bos=recipe.add_bos)
-    fitting, source = lens.report.fitting, loaded.source
+        lens = _fit_on_device(loaded, job, workspace.folder, group, add_bos=bool(recipe.add_bos))
+    fitting = lens.report.fitting
     assert fitting is not None
     used = msgspec.structs.replace(
         recipe.fit, device=fitting.device, batch_size=fitting.batch_size, threads=fitting.threads
     )
-    build.recipe = _recorded(recipe, source, None, used)
+    build.recipe = _recorded(recipe, loaded, None, used)
     return build, lens
 
 
@@ -167,13 +244,28 @@ def _pin(recipe: Recipe) -> Source:
     return pin(recipe.model, recipe.revision, recipe.base_revision)
 
 
-def _set_threads(settings: FitSettings) -> None:
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+def _set_threads(threads: int | None) -> None:
+    if threads:
+        torch.set_num_threads(threads)
 
 
-def _recorded(recipe: Recipe, source: Source, lens: str | None, fit: FitSettings) -> Recipe:
+def _require_bos(recipe: Recipe, loaded: LoadedModel) -> None:
+    if recipe.add_bos and loaded.text.prompter.rules.added_bos_id is None:
+        raise LensportError("--add-bos was given, but this model's tokenizer has no BOS token")
+
+
+def _recorded(recipe: Recipe, loaded: LoadedModel, lens: str | None, fit: FitSettings) -> Recipe:
     """Pinned, and with bare names for local files, so that a manifest tells nothing of the machine."""
-    fit = msgspec.structs.replace(fit, corpus=fit.corpus and Path(fit.corpus).name)
-    pins = {"revision": source.revision, "base_revision": source.base and source.base.revision}
-    return msgspec.structs.replace(recipe, model=source.name, lens=lens, fit=fit, **pins)
+    source = loaded.source
+    return msgspec.structs.replace(
+        recipe,
+        model=source.name,
+        revision=source.revision,
+        base_revision=source.base and source.base.revision,
+        add_bos=loaded.text.prompter.rules.added_bos_id is not None,
+        lens=lens,
+        other_lenses=[],
+        fit=msgspec.structs.replace(
+            fit, corpus=fit.corpus and Path(fit.corpus).name, tune_on=[Path(name).name for name in fit.tune_on]
+        ),
+    )

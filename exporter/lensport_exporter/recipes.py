@@ -40,7 +40,18 @@ def _read_toml(path: Path) -> dict[str, Any]:
     fit = content.setdefault("fit", {})
     if not isinstance(fit, dict):
         raise LensportError(f"{path}: `fit` must be a table")
-    for table, key in ((content, "model"), (content, "lens"), (fit, "corpus")):
-        if isinstance(table.get(key), str) and (path.parent / table[key]).exists():
-            table[key] = str(path.parent / table[key])
+    for table, keys in ((content, ("model", "lens", "other_lenses")), (fit, ("corpus", "tune_on"))):
+        table |= {key: _beside(path, table[key]) for key in keys if key in table}
     return content
+
+
+def _beside(recipe: Path, value: Any) -> Any:
+    """For a path, a `NAME=PATH`, or a list of those."""
+    if isinstance(value, list):
+        return [_beside(recipe, each) for each in value]
+    if not isinstance(value, str):
+        return value
+    name, equals, source = value.partition("=")
+    if (recipe.parent / value).exists():
+        return str(recipe.parent / value)
+    return f"{name}={recipe.parent / source}" if equals and (recipe.parent / source).exists() else value

@@ -3,10 +3,28 @@
 These names, with the types of `lensport_schemas`, are the public interface. Submodules are not.
 """
 
+from importlib import metadata as _metadata
+
+from lensport.building import export, fit
 from lensport.client.analysis import Analysis
+from lensport.client.asynchronous import AsyncAnalysis, AsyncLens, open_async
 from lensport.client.grid import Grid
 from lensport.client.lens import Activations, Lens, open
 from lensport.errors import LensportError
 from lensport.server.app import create_app
 
-__all__ = ["Activations", "Analysis", "Grid", "Lens", "LensportError", "create_app", "open"]
+__all__ = [
+    "Activations",
+    "Analysis",
+    "AsyncAnalysis",
+    "AsyncLens",
+    "Grid",
+    "Lens",
+    "LensportError",
+    "create_app",
+    "export",
+    "fit",
+    "open",
+    "open_async",
+]
+__version__ = _metadata.version("lensport")

@@ -39,6 +39,10 @@ class Unavailable(LensportError):
     status = 503
 
 
+class Busy(Unavailable):
+    """A server's refusal that says to try again."""
+
+
 class BadBundle(LensportError):
     code = "fingerprint_mismatch"
     status = 503

@@ -8,6 +8,7 @@ from lensport_schemas.recipe import Centering, Precision, Recipe
 
 BUNDLE_FORMAT: Final = 2
 Fingerprint = Annotated[str, Meta(pattern="^sha256:[0-9a-f]{64}$")]
+LensMethod = Literal["jacobian", "relevance", "jpp", "tuned"]
 Status = Literal["pass", "partial", "fail"]
 
 
@@ -162,12 +163,35 @@ class TextRules(_Record, frozen=True, kw_only=True):
 
 
 class LensOrigin(_Record, frozen=True, kw_only=True):
-    """`model_match` is `fingerprint` if the lens is known to be this model's, else `name` or `unchecked`."""
+    """`model_match` is `fingerprint` if the lens is known to be this model's, and `other` if it is known not to be.
+
+    `stated` is what the lens's file says of itself.
+    """
 
     source: str
     fingerprint: Fingerprint | None
-    model_match: Literal["fingerprint", "name", "unchecked"]
+    model_match: Literal["fingerprint", "name", "unchecked", "other"]
     notes: list[str]
+    stated: dict[str, str] = {}
+
+
+class NamedLens(_Record, frozen=True, kw_only=True):
+    """`artifact` holds a matrix for each of `blocks`, in order, which carries it to the output of `target_block`.
+
+    `add_bos` says whether it was fitted after a BOS, if that is known. `tuned_on` has the keys of the evaluation
+    items that chose its weights.
+    """
+
+    name: str
+    method: LensMethod
+    origin: LensOrigin
+    artifact: str
+    fingerprint: Fingerprint
+    blocks: list[int]
+    target_block: int
+    n_prompts: int | None
+    add_bos: bool | None = None
+    tuned_on: list[str] = []
 
 
 class Serving(_Record, frozen=True, kw_only=True):
@@ -180,7 +204,11 @@ class Serving(_Record, frozen=True, kw_only=True):
 
 
 class Build(_Record, frozen=True, kw_only=True):
-    """`states` are the portable decoder's. Where `fused` is empty, `unfused_reason` says why."""
+    """`states` are the portable decoder's. Where `fused` is empty, `unfused_reason` says why.
+
+    The first of `lenses` is the one that the protocol's own fields describe. A bundle of format 1 lists none.
+    `edit_rows` is the most rows that the decoders' `edit_vectors` take.
+    """
 
     format_version: int = BUNDLE_FORMAT
     recipe: Recipe
@@ -194,6 +222,10 @@ class Build(_Record, frozen=True, kw_only=True):
     text: TextRules
     unembedding_key: str
     lens_origin: LensOrigin
+    lenses: list[NamedLens] = []
+    edit_rows: int = 7
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
     files: dict[str, FileInfo]
     serving: Serving | None = None
 

@@ -1,8 +1,8 @@
 """What a server sends: one message a line, `meta`, `prompt`, a `token` for each position, then `done`."""
 
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from lensport_schemas.requests import Mode, Name, Natural, Positive
 
@@ -18,10 +18,13 @@ class _Message(_Part, frozen=True, tag_field="kind"):
 
 
 class PromptToken(_Part, frozen=True):
+    """In a chat, `message` is the index of the token's message, or null for the template's own text."""
+
     position: Natural
     id: Natural
     text: str
     bytes_base64: str | None = None
+    message: Natural | UnsetType | None = UNSET
 
 
 class TopToken(_Part, frozen=True):
@@ -49,7 +52,16 @@ class Result(_Part, frozen=True):
     pinned: list[PinnedToken] | None = None
 
 
+class Probed(_Part, frozen=True):
+    """The dot product of each of a request's `probes` with one site's residual."""
+
+    site: Name
+    values: list[float]
+
+
 class Meta(_Message, frozen=True, tag="meta"):
+    """In `interventions`, a vector is the hash of its float32 bytes. `ignored` has the paths of what had no effect."""
+
     protocol: Literal["blah-lens-http/1"]
     model_repo: Name
     model_revision: Name
@@ -59,6 +71,10 @@ class Meta(_Message, frozen=True, tag="meta"):
     prompt_length: Natural
     max_new_tokens: Natural
     seed: Natural | None = None
+    bundle_digest: str | None = None
+    lens: str | None = None
+    interventions: list[dict[str, Any]] | None = None
+    ignored: list[str] | None = None
 
 
 class Prompt(_Message, frozen=True, tag="prompt"):
@@ -72,6 +88,7 @@ class Token(_Message, frozen=True, tag="token"):
     generated: bool
     results: list[Result]
     bytes_base64: str | None = None
+    probes: list[Probed] | None = None
 
 
 class Done(_Message, frozen=True, tag="done"):
@@ -100,3 +117,30 @@ class Tokenized(Struct, frozen=True):
 
     tokens: list[PromptToken]
     token: PromptToken | None = None
+
+
+class Atom(_Part, frozen=True):
+    """A token's part of a residual is `weight * J^T w`, for its row `w` of the unembedding."""
+
+    id: Natural
+    text: str
+    weight: float
+    bytes_base64: str | None = None
+
+
+class Decomposition(Struct, frozen=True, kw_only=True):
+    """`tokens` are in the order in which they were chosen. `share` is the part of `|residual|^2` in their span."""
+
+    site: Name
+    position: Natural
+    lens: str
+    tokens: list[Atom]
+    share: float
+    bundle_digest: str
+    ignored: list[str]
+
+
+class Direction(Struct, frozen=True):
+    """`J^T (w - mean of w)` at unit length."""
+
+    vector: list[float]

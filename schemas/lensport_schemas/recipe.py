@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 from lensport_schemas.requests import Natural, Positive
 
+Method = Literal["jacobian", "relevance", "jpp"]
 Estimator = Literal["future_integrated", "same_position"]
 Centering = Literal["none", "affine"]
 Precision = Literal["float32", "float16", "bfloat16"]
@@ -15,7 +16,10 @@ CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "t
 
 
 class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`corpus` None samples prompts from the model; `sites` are block indices, None for all."""
+    """`corpus` None samples prompts from the model; `sites` are block indices, None for all.
+
+    `target_block` None is the last. `cluster_prompts` and `tune_on`, which names evaluation sets, are for `jpp`.
+    """
 
     corpus: str | None = None
     corpus_format: CorpusFormat = "auto"
@@ -25,6 +29,10 @@ class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     skip_first: Natural = 16
     seed: Natural = 0
     sites: list[Natural] | None = None
+    method: Method = "jacobian"
+    target_block: Natural | None = None
+    cluster_prompts: Positive = 64
+    tune_on: list[str] = []
     estimator: Estimator = "future_integrated"
     centering: Centering = "none"
     device: str = "auto"
@@ -34,13 +42,18 @@ class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """With a `lens`, nothing is fitted. `base_revision` is for an adapter's base model."""
+    """With a `lens`, nothing is fitted. It and `other_lenses` are written `NAME=SOURCE`, or just `SOURCE`.
+
+    `base_revision` is for an adapter's base model. `add_bos` None follows the first lens.
+    """
 
     model: str
     revision: str | None = None
     base_revision: str | None = None
     dtype: Precision = "float32"
     quantize: Quantization | None = None
-    add_bos: bool = False
+    add_bos: bool | None = None
     lens: str | None = None
+    other_lenses: list[str] = []
+    allow_other_model: bool = False
     fit: FitSettings = field(default_factory=FitSettings)

@@ -55,6 +55,15 @@ class Agreement(Struct, frozen=True):
     relative_error: float
 
 
+class Tuning(Struct, frozen=True):
+    """How J++ weighs one site's experts. `hit_rate` is the recall at 10 on the items that chose the weights."""
+
+    site: str
+    cluster_sizes: list[int]
+    weights: list[float]
+    hit_rate: float | None
+
+
 class FitReport(Struct, frozen=True, kw_only=True):
     """For a lens from elsewhere, whatever its file does not say is null."""
 
@@ -66,6 +75,7 @@ class FitReport(Struct, frozen=True, kw_only=True):
     fitting: Fitting | None
     skipped_prompts: list[SkippedPrompt]
     split_half_convergence: list[Agreement] | None
+    tuning: list[Tuning] | None = None
 
 
 class Check(Struct, frozen=True, kw_only=True):

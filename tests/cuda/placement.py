@@ -14,7 +14,7 @@ from stubs import RUNTIME, SEEN, wanted_symbols
 
 from lensport.backend.loading import Loader, open_device
 from lensport.bundle.folder import open_bundle
-from lensport.engine.edits import edits_of
+from lensport.engine.edits import edit_of
 from lensport.engine.request import EngineRequest, all_columns
 from lensport.engine.runner import ModelRunner
 from lensport.engine.scheduler import Chunk
@@ -93,7 +93,7 @@ def main():
     loader = Loader(bundle, device)
     backend = loader.portable(6, 200) if loader.why_not_fused() else loader.for_gpu(loader.half_readout(), 6, 200)
     runner = ModelRunner(backend, bundle)
-    swap = edits_of(bundle, Swap(sites=bundle.sites, token_id=5, with_token_id=6), [0])
+    swap = [edit_of(bundle, bundle.lenses[0], Swap(sites=bundle.sites, token_id=5, with_token_id=6), 0)]
     everything = {"temperature": 1.0, "words_only": True, "pinned_ids": (3, 4), "logprobs": True}
     steps = {
         "greedy": drive(runner, bundle, 1),

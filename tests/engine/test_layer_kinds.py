@@ -29,7 +29,7 @@ def test_requests_over_http_match_pytorch_batched_and_alone(family, model_of, bu
     oracle = Oracle(model_of(family), bundle_of(family))
     with hosting(bundle_of(family)) as (server, app, gate), ThreadPoolExecutor(len(REQUESTS)) as pool:
         together = pool.map(lambda request: server.analyze(**request), REQUESTS)
-        wait_until(lambda: server.metric("lensport_admitted") == len(REQUESTS) and jobs_of(app))
+        wait_until(lambda: len(jobs_of(app)) == len(REQUESTS))
         gate.open()
         answers = [*together, *(server.analyze(**request) for request in REQUESTS)]
     assert max(gate.batches) >= 4

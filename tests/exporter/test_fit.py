@@ -1,7 +1,6 @@
 """J against brute force, and a fit's promise that nothing is lost."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -17,31 +16,12 @@ from lensport_exporter.fit.checkpoint import Checkpoint
 from lensport_exporter.model import placement, weights
 from tests.support import tiny
 from tests.support.commands import QUICK_FIT, lensport, refusal, wait_until
+from tests.support.fits import assert_same, fit, fit_in_two_processes, prompts_of, write_corpus
 from tests.support.oracle import Oracle
 
 SKIP = 3
 # Many small batches, so that there is time to interrupt it.
 LONG_FIT = ("--prompts", 12, "--max-seq-len", 14, "--skip-first", SKIP, "--batch-size", 1)
-
-
-def fit(model, out, *options):
-    lensport("fit", model, "--out", out, *options)
-    return load_file(out / "transports.safetensors")
-
-
-def prompts_of(folder):
-    return [json.loads(line)["token_ids"] for line in (folder / "fit-prompts.jsonl").read_text().splitlines()]
-
-
-def assert_same(first, second, tolerance=1e-5):
-    assert first.keys() == second.keys()
-    for name in first:
-        assert np.linalg.norm(first[name] - second[name]) <= tolerance * np.linalg.norm(second[name]), name
-
-
-def write_corpus(path, *prompts):
-    path.write_text("\n".join(prompts))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -167,12 +147,7 @@ def test_more_prompts_extend_a_finished_fit(model, long_fit, tmp_path):
 
 
 def test_two_torchrun_processes_give_the_same_j(model, long_fit, tmp_path):
-    launch = ["-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    arguments = ["-m", "lensport", "fit", model, "--out", tmp_path / "lens", *LONG_FIT, "--batch-size", 5]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None
-    subprocess.run([sys.executable, *launch, *loopback, *map(str, arguments)], check=True, timeout=300, env=environment)
-    assert_same(load_file(tmp_path / "lens/transports.safetensors"), long_fit)
+    assert_same(fit_in_two_processes(model, tmp_path / "lens", *LONG_FIT, "--batch-size", 5), long_fit)
 
 
 def test_a_changed_fit_is_refused_by_name_and_kept(model, model_of, tmp_path):
@@ -185,6 +160,8 @@ def test_a_changed_fit_is_refused_by_name_and_kept(model, model_of, tmp_path):
         (("--skip-first", 4), "--skip-first changed from 3 to 4"),
         (("--estimator", "same_position"), "--estimator"),
         (("--sites", "1"), "--sites"),
+        (("--method", "relevance"), "--method changed"),
+        (("--target-block", 1), "--target-block changed"),
         (("--corpus", other), "corpus changed at prompt 2"),
         (("--prompts", 1), "has used 2 prompts"),
     ]:
@@ -204,6 +181,9 @@ def test_a_changed_fit_is_refused_by_name_and_kept(model, model_of, tmp_path):
         (("--device", "cuda:99"), "CUDA devices"),
         (("--corpus", "absent.txt"), "no such file"),
         (("--prompts", 0), "--prompts"),
+        (("--target-block", 3), "blocks 0 to 2"),
+        (("--target-block", 0, "--sites", 1), "comes after"),
+        (("--tune-on", "set.json"), "--method jpp"),
     ],
 )
 def test_bad_options_get_one_line(options, cause, model, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,13 @@ from safetensors.torch import load_file, save_file
 
 import lensport
 from lensport_exporter.fit.checkpoint import Checkpoint
-from lensport_exporter.lenses.adopt import adopt_lens
+from lensport_exporter.lenses.adopt import Host, adopt_lens
 from lensport_exporter.lenses.formats import read_stored
 from lensport_exporter.lenses.published import locate_lens
 from lensport_exporter.model.loaded import load_pinned
 from lensport_exporter.model.source import pin
 from tests.support import commands
+from tests.support.bundles import manifest_of
 from tests.support.hub import COMMIT, mock_hub
 from tests.support.oracle import Oracle, assert_matches
 from tests.support.tiny import WIDTH
@@ -36,7 +38,14 @@ class Payload:
 @pytest.fixture(scope="module")
 def adopt(model):
     loaded = load_pinned(pin(str(model), None), add_bos=False)
-    return lambda source, sites=None: adopt_lens(locate_lens(str(source), loaded.source.name), loaded, sites)
+
+    def adopted(source, sites=None, name=loaded.source.name, **options):
+        located = locate_lens(str(source), name)
+        return adopt_lens(
+            located, read_stored(located.path), replace(Host.of_model(loaded), name=name), sites, **options
+        )
+
+    return adopted
 
 
 def saved(path, content):
@@ -51,7 +60,7 @@ def assert_is_j(lens):
 
 def test_a_reference_file_becomes_a_bundle_that_says_what_is_unproved(model, tmp_path):
     source, out = saved(tmp_path / "lens.pt", PT), tmp_path / "out"
-    outcome = commands.lensport("export", model, "--lens", source, "--sites", "1", "--add-bos", "--out", out)
+    outcome = commands.lensport("export", model, "--lens", source, "--sites", "1", "--out", out)
     assert "names no model" in outcome.err and "names no model" in (out / "validation.json").read_text()
     assert torch.equal(load_file(out / "transports.safetensors")["transport.0000"], J[1].float())
     with lensport.open(out) as lens:
@@ -87,11 +96,60 @@ def test_a_bare_folder_of_transports_keeps_its_means(adopt, tmp_path):
         ({"J": {}}, "holds no J"),
         ({"J": {0: "text"}}, "not a readable lens"),
         ({"weights": J}, "not a lens"),
+        (PT | {"provenance": {"capture_point": "block_input"}}, "only block_output"),
+        (PT | {"provenance": {"stream_reduce": "mean"}}, "several residual streams"),
+        (PT | {"provenance": {"target_layer": 7}}, "targets block 7"),
+        (PT | {"provenance": {"target_layer": 1}}, "not the identity"),
+        (PT | {"target_layer": 0}, "later block 1"),
+        ({f"{i}.weight": J[0] for i in range(4)}, "depth 4"),
     ],
 )
 def test_a_lens_that_does_not_fit_is_refused(content, cause, adopt, tmp_path):
     with pytest.raises(lensport.LensportError, match=cause):
         adopt(saved(tmp_path / "lens.pt", content))
+
+
+def test_no_add_bos_overrules_a_reference_file_and_our_own_lens_brings_its_bos(model, tmp_path):
+    source = saved(tmp_path / "lens.pt", PT)
+    outcome = commands.lensport("export", model, "--lens", source, "--no-add-bos", "--out", tmp_path / "none")
+    assert "fitted after a BOS" in outcome.err
+    commands.lensport("fit", model, *commands.QUICK_FIT, "--add-bos", "--out", tmp_path / "fit")
+    commands.lensport("export", model, "--lens", tmp_path / "fit", "--out", tmp_path / "ours")
+    assert [manifest_of(tmp_path / name)["lensport"]["text"]["added_bos_id"] for name in ("none", "ours")] == [None, 0]
+
+
+def test_what_a_file_says_of_itself_is_believed_and_recorded(adopt, tmp_path):
+    config = {"hf_model_name": "owner/qwen3", "num_prompts_trained_on": 64, "relative_end_transport_layer": -2}
+    jpp = saved(tmp_path / "a.pt", {"parameters": {"jacobians": {0: J[0]}}, "source_layers": [0], "config": config})
+    provenance = {"model_id": "owner/qwen3", "target_layer": 1, "n_prompts": 25, "config_json": '{"estimator": "relp"}'}
+    second_last = {"J": {0: J[0], 1: torch.eye(WIDTH)}}
+    r_lens = saved(tmp_path / "b.pt", second_last | {"provenance": provenance})
+    for path, method, prompts, stated in ((jpp, "jpp", 64, config), (r_lens, "relevance", 25, provenance)):
+        lens = adopt(path)
+        assert (lens.description.method, lens.description.n_prompts, lens.description.target_block) == (
+            method,
+            prompts,
+            1,
+        )
+        assert lens.origin.stated == {key: str(value) for key, value in stated.items()}
+        assert lens.origin.model_match == "name"
+        np.testing.assert_array_equal(lens.transports[0], J[0])
+        with pytest.raises(lensport.LensportError, match="allow-other-model"):
+            adopt(path, name="owner/qwen3-tuned")
+        assert adopt(path, name="owner/qwen3-tuned", allow_other_model=True).origin.model_match == "other"
+    unsaid = adopt(saved(tmp_path / "c.pt", second_last))
+    assert unsaid.description.target_block == 1 and "is the identity" in unsaid.origin.notes[-1]
+
+
+def test_a_tuned_lens_reads_a_blocks_output_with_the_next_translator(adopt, tmp_path):
+    torch.manual_seed(0)
+    translators = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(3)).requires_grad_(False)
+    saved(tmp_path / "params.pt", translators.state_dict())
+    (tmp_path / "config.json").write_text('{"base_model_name_or_path": "qwen3", "d_model": 32}')
+    lens, h = adopt(tmp_path), torch.randn(5, WIDTH)
+    assert (lens.description.method, lens.origin.model_match) == ("tuned", "name")
+    for block, expected in enumerate([h + translators[1](h), h + translators[2](h), h]):
+        np.testing.assert_allclose(lens.project(block, h.numpy()), expected, atol=1e-5)
 
 
 def test_pickled_code_never_runs(adopt, tmp_path):
@@ -110,15 +168,20 @@ def test_hub_files_and_neuronpedias_layout_are_found_and_pinned(adopt, bundle, t
         folder = tmp_path / "repo" / name / "jlens/Salesforce-wikitext"
         saved(folder / f"{name}_jacobian_lens.pt", content)
         (folder / "config.yaml").write_text(f"hf_model_name: {listed}\n")
+    saved(tmp_path / "repo/big/jlens/Salesforce-wikitext/Big_jacobian_lens_n1000.pt", PT)
+    saved(tmp_path / "repo/base/jpp/Salesforce-wikitext/base_jpp_lens.pt", {"parameters": {"jacobians": J}})
     inner = "base/jlens/Salesforce-wikitext/base_jacobian_lens.pt"
     with mock_hub({"neuronpedia/jacobian-lens": tmp_path / "repo", "owner/ours": bundle}, tmp_path):
         for source, recorded in (
             ("neuronpedia", f"neuronpedia@{COMMIT}"),
             (f"neuronpedia/jacobian-lens@main/{inner}", f"neuronpedia/jacobian-lens@{COMMIT}/{inner}"),
             (tmp_path / "repo", "repo"),
+            ("neuronpedia:jpp", f"neuronpedia:jpp@{COMMIT}"),
         ):
             assert_is_j(lens := adopt(source))
             assert lens.origin.source == recorded
+        assert adopt("neuronpedia:jpp").description.method == "jpp"
+        assert_is_j(adopt("neuronpedia", name="owner/big"))
         assert adopt("owner/ours@main").origin.model_match == "fingerprint"
         with pytest.raises(lensport.LensportError, match="no lens for owner/other"):
             locate_lens("neuronpedia", "owner/other")
@@ -135,6 +198,6 @@ def test_save_pt_writes_the_references_fields(adopt, bundle, tmp_path):
 def test_a_released_checkpoint_and_lens_still_open():
     folder = Path(__file__).parents[1] / "fixtures/lens-format-1"
     checkpoint, stored = Checkpoint.load(folder), read_stored(folder)
-    assert stored.n_prompts == sum(checkpoint.progress.counts) == len(stored.prompts) == 2
+    assert stored.description.n_prompts == sum(checkpoint.progress.counts) == len(stored.prompts) == 2
     np.testing.assert_array_equal(checkpoint.halves.sum(0)[0] / 2, stored.transports[0])
     assert stored.report.fitting.model == json.loads((folder / "fit-report.json").read_text())["fitting"]["model"]

@@ -29,7 +29,9 @@ def test_lines_and_messages_hold_the_arrays_exact_values(seed, k, pins, logprobs
     normalizers = values.max(1) + np.float32(1) if logprobs else None
     chunk = ResultChunk(3, list(range(60, 72)), read, Reading(ids, logits, values[:, k:], ranks, normalizers))
     request = EngineRequest(token_ids=[0] * 10, columns=(0, 1), top_k=k, pinned_ids=pins)
-    prepared = PreparedRequest(request, [], [], CELLS)
+    prepared = PreparedRequest(
+        request=request, sites=[], modes=[], cells=CELLS, messages=None, interventions=[], ignored=[]
+    )
 
     lines = [json.loads(line) for line in b"".join(LineEncoder(VOCABULARY).stream(prepared, [chunk])).splitlines()]
     assert lines == msgspec.to_builtins(list(MessageBuilder(VOCABULARY).stream(prepared, [chunk])))

@@ -21,6 +21,17 @@ EDIT = st.fixed_dictionaries(
     },
     optional={"positions": st.lists(st.integers(0, 9) | st.just(2**53 - 1), max_size=3)},
 )
+VECTOR = st.floats(0.1, 1e6).map(lambda size: [size, -1] * 16)
+VECTOR_EDIT = st.fixed_dictionaries(
+    {
+        "kind": st.sampled_from(["steer", "ablate", "add", "patch"]),
+        "sites": st.just(["block.001.post"]),
+        "strength": st.floats(-100, 100),
+        "vector": VECTOR,
+        "vectors": st.tuples(VECTOR).map(list),
+        "positions": st.tuples(st.integers(0, 9)).map(list),
+    }
+)
 INPUTS = {
     "prompt": TEXT,
     "chat": st.lists(
@@ -37,13 +48,19 @@ OPTIONS = {
     "pinned_token_ids": st.none() | st.lists(IDS, max_size=3),
     "seed": st.integers(0, 2**53 - 1),
     "logprobs": st.booleans(),
-    "interventions": st.lists(EDIT, max_size=3),
+    "interventions": st.lists(EDIT | VECTOR_EDIT, max_size=3),
+    "lens": st.sampled_from([None, "jacobian"]),
+    "read_positions": st.lists(st.integers(-9, 9), max_size=3),
+    "probes": st.lists(VECTOR, max_size=2),
+    "stop": st.text("ab", min_size=1) | st.lists(st.text("aé", min_size=1), max_size=2),
+    "top_p": st.floats(0, 1),
 }
 CHAT_OPTIONS = {
     "tools": st.lists(st.fixed_dictionaries({"name": TEXT}), max_size=2),
     "chat_template_kwargs": st.fixed_dictionaries({"enable_thinking": st.booleans()}),
     "add_generation_prompt": st.booleans(),
     "continue_final_message": st.just(False),
+    "read_from": st.integers(-99, 99),
 }
 VALID = st.one_of(
     st.fixed_dictionaries({name: value, "max_new_tokens": st.integers(0, 3)}, optional=OPTIONS)

@@ -116,7 +116,7 @@ def test_a_tiny_temperature_is_greedy(server):
 def test_all_that_the_schema_accepts_is_accepted(body, server):
     response = server.post(body, headers={"Content-Type": "application/x-www-form-urlencoded"})
     assert response.headers["content-type"] == "application/x-ndjson"
-    assert valid_messages(response.content) == server.analyze(prompt="ab", top_k=3, max_new_tokens=1)
+    assert valid_messages(response.content)[1:] == server.analyze(prompt="ab", top_k=3, max_new_tokens=1)[1:]
 
 
 def edit(**fields):

@@ -1,5 +1,7 @@
 """A path serves only after it has proved itself, and a fault that is planted in it is found."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -24,21 +26,21 @@ def transposed_j(monkeypatch):
     def planted(memory, *args):
         found = upload(memory, *args)
         matrices = memory.upload(host_view(found.matrices).swapaxes(1, 2).copy())
-        return projection._Transports(matrices, found.source_means, found.target_mean)
+        return replace(found, matrices=matrices)
 
     monkeypatch.setattr(projection, "_upload", planted)
 
 
 def mask_off_by_one(monkeypatch):
     """Each query also sees the cache row before its sequence's first."""
-    lengths = FusedDecoder._lengths
+    lengths = FusedDecoder._slot_inputs
 
     def planted(self, feeds, slots):
         found = lengths(self, feeds, slots)
         self.cache.lengths[-1] = self.cache.size.context + 1
         return found | {"last_positions": found["last_positions"] + (found["counts"] > 0)}
 
-    monkeypatch.setattr(FusedDecoder, "_lengths", planted)
+    monkeypatch.setattr(FusedDecoder, "_slot_inputs", planted)
 
 
 def stale_cache_row(monkeypatch):

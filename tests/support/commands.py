@@ -53,7 +53,7 @@ def refusal(*args):
     return line
 
 
-def messages_of(lens, prompt=None, **request):
+def messages_of(lens, /, prompt=None, **request):
     return msgspec.to_builtins(list(lens.analyze(prompt, **request)))
 
 

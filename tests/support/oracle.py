@@ -1,5 +1,6 @@
 """The independent answers: plain PyTorch with hooks, sharing no code with lensport."""
 
+import copy
 from contextlib import ExitStack
 from unittest import mock
 
@@ -27,6 +28,12 @@ class Oracle:
             sites = manifest_of(bundle)["sites"]
             self.sites = {site["id"]: (index, site["order"]) for index, site in enumerate(sites)}
             self.lens = {name: t.to(dtype) for name, t in load_file(bundle / "transports.safetensors").items()}
+
+    def with_lens(self, matrices):
+        """The same model, read through other matrices, by block."""
+        other = copy.copy(self)
+        other.lens = self.lens | {f"transport.{block:04d}": matrix.float() for block, matrix in matrices.items()}
+        return other
 
     def residuals(self, ids, edit=lambda block, h: h):
         """Each block's output `[length, width]`, after `edit`."""
@@ -120,15 +127,21 @@ def hook_for(oracle, interventions, ids):
 
     def edit(block, h):
         for each in (each for each in interventions if f"block.{block:03d}.post" in each["sites"]):
-            v = direction(block, each["token_id"])
+            given = torch.tensor(each.get("vector", [1.0]))
+            v = direction(block, each["token_id"]) if "token_id" in each else given / given.norm()
             if each["kind"] == "steer":
                 edited = h + each["strength"] * h.norm(dim=1, keepdim=True) * v
             elif each["kind"] == "ablate":
                 edited = h - torch.outer(h @ v, v)
+            elif each["kind"] == "add":
+                edited = h + each.get("strength", 1) * given
+            elif each["kind"] == "patch":
+                vectors = dict(zip(each["positions"], torch.tensor(each["vectors"]), strict=True))
+                edited = torch.stack([vectors.get(position, own) for position, own in enumerate(h)])
             else:
                 pair = torch.stack([v, direction(block, each["with_token_id"])], 1)
                 read = torch.linalg.pinv(pair).T
-                edited = h + ((clean[block] @ read).flip(1) - h @ read) @ pair.T
+                edited = h + each.get("strength", 1) * ((clean[block] @ read).flip(1) - h @ read) @ pair.T
             where = torch.tensor([p in each.get("positions", range(1, len(h))) for p in range(len(h))])
             h = torch.where(where[:, None], edited, h)
         return h

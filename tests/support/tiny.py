@@ -52,7 +52,7 @@ DELTA = GROUPED | {
 AXES = {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
 SMALL_EXPERTS = ROUTED | {"moe_intermediate_size": 16}
-SHARED = SMALL_EXPERTS | {"shared_expert_intermediate_size": 32}
+SHARED = SMALL_EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 GROUPS = SMALL_EXPERTS | {"num_local_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 

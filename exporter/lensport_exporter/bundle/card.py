@@ -1,9 +1,11 @@
 """A bundle's README, which is a ready model card for the Hub."""
 
+import re
+from typing import Any
+
 import yaml
 
-from lensport_exporter.model.source import Source
-from lensport_schemas.manifest import Manifest
+from lensport_schemas.manifest import Manifest, NamedLens
 from lensport_schemas.reports import Check, Validation
 
 _CARD = """---
@@ -22,13 +24,11 @@ lensport serve BUNDLE --revision {model.revision}
 
 `BUNDLE` is this folder, or `owner/repo@revision` on the Hub.
 
-## Lens
+## Lenses
 
-| | |
-|---|---|
-| Estimator | {lens.estimator} |
-| Prompts | {prompts} |
-| Centering | {lens.centering.mode} |
+| Name | Method | Prompts | Source | Fitted on these weights |
+|---|---|---|---|---|
+{lenses}
 
 `fit-report.json` has the corpus and how well its halves agree.
 
@@ -42,25 +42,30 @@ Measured against PyTorch with {runtime} on the CPU. Logit errors are in standard
 {limitations}"""
 
 
-def model_card(manifest: Manifest, validation: Validation, source: Source) -> str:
+def model_card(manifest: Manifest, validation: Validation, license: Any) -> str:
     front = {
         "library_name": "blah-jlens",
-        "base_model": source.name,
-        "license": source.license or "unknown",
+        "base_model": manifest.model.repo_id,
+        "license": license or "unknown",
         "tags": ["interpretability", "jacobian-lens", "blah-evals", "evals.blah.dev"],
     }
     limitations = "".join(f"- {text}\n" for text in validation.known_limitations)
     return _CARD.format(
         front=yaml.safe_dump(front, sort_keys=False),
         model=manifest.model,
-        lens=manifest.lens,
+        lenses="\n".join(map(_lens_row, manifest.lensport.lenses)),
         dtype=" and ".join(filter(None, (manifest.lensport.recipe.quantize, manifest.lensport.dtype))),
         sites=len(manifest.sites),
-        prompts=manifest.lens.n_prompts or "not recorded",
         runtime=validation.runtime_version,
         checks="\n".join(_row(check) for check in validation.tests if check.status != "skip"),
         limitations=f"\n## Limitations\n\n{limitations}" if limitations else "",
     )
+
+
+def _lens_row(lens: NamedLens) -> str:
+    match = {"fingerprint": "yes", "other": "no"}.get(lens.origin.model_match, "not proved")
+    source = re.sub(r"[^\w .@/:#+=-]", "?", lens.origin.source)
+    return f"| {lens.name} | {lens.method} | {lens.n_prompts or 'not recorded'} | `{source}` | {match} |"
 
 
 def _row(check: Check) -> str:

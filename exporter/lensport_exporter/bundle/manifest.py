@@ -4,12 +4,15 @@ from pathlib import Path
 
 import msgspec
 
+from lensport.backend.decoder import EDIT_ROWS
 from lensport.bundle import fingerprints, layout
 from lensport.errors import InvalidRequest
 from lensport.text.chat import Chat
 from lensport_exporter import atomic, versions
+from lensport_exporter.bundle.lenses import named_lens
 from lensport_exporter.graphs.decoder import Decoders
-from lensport_exporter.lenses.transports import JacobianLens
+from lensport_exporter.lenses.named import FIRST_NAME, parse_lens
+from lensport_exporter.lenses.transports import METHOD_NAMES, JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.model.tokenizer import Text
 from lensport_schemas import manifest as types
@@ -75,6 +78,10 @@ def describe(
             text=rules,
             unembedding_key=unembedding_key,
             lens_origin=lens.origin,
+            lenses=[named_lens(folder, layout.TRANSPORTS, parse_lens(recipe.lens or "").name or FIRST_NAME, lens)],
+            edit_rows=EDIT_ROWS,
+            logit_scale=loaded.structure.head.scale,
+            logit_softcap=loaded.structure.head.softcap,
             files=dict.fromkeys(_names(folder), types.FileInfo("", 0)),
         ),
     )
@@ -113,10 +120,11 @@ def _lens(lens: JacobianLens) -> types.LensInfo:
     fitting, (estimator, targets) = lens.report.fitting, _ESTIMATORS[lens.report.estimator_kind]
     affine = types.CenteringInfo("affine", layout.TARGET_MEAN_KEY)
     return types.LensInfo(
+        method=METHOD_NAMES[lens.description.method],
         estimator=estimator,
         estimator_kind=lens.report.estimator_kind,
         centering=affine if lens.centering else types.CenteringInfo("none", None),
-        n_prompts=lens.n_prompts,
+        n_prompts=lens.description.n_prompts,
         max_seq_len=fitting.max_seq_len if fitting else None,
         skip_first_positions=fitting.skip_first_positions if fitting else None,
         target_position_policy=targets,

@@ -1,7 +1,7 @@
 """Cheaper backward passes for norms, feed-forward layers and attention, worked out once for all cotangents."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from lensport_exporter import overrides
 from lensport_exporter.fit.feedforward import FeedForward, find_feed_forwards, linearize
+from lensport_exporter.fit.relevance import Relevance, no_rule
 from lensport_exporter.layers.attention import Attention
 from lensport_exporter.layers.experts import by_position
 from lensport_exporter.layers.norm import norm_pullback
@@ -20,8 +21,12 @@ Pullback = Callable[[Tensor], Tensor | tuple[Tensor, ...]]
 
 
 @contextmanager
-def quick_pullbacks(structure: ModelStructure) -> Iterator[dict[nn.Module, FeedForward]]:
-    """For one forward pass whose backward passes run under `vmap`. Collects the feed-forward layers that it took."""
+def quick_pullbacks(structure: ModelStructure, *, relevance: bool = False) -> Iterator[dict[nn.Module, FeedForward]]:
+    """For one forward pass whose backward passes run under `vmap`. Collects the feed-forward layers that it took.
+
+    With `relevance`, gradients follow the R-lens's rules.
+    """
+    rules = Relevance(structure) if relevance else None
     candidates, taken = find_feed_forwards(structure), {}
     calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
@@ -34,15 +39,24 @@ def quick_pullbacks(structure: ModelStructure) -> Iterator[dict[nn.Module, FeedF
         if not args or not args[0].requires_grad:
             return None
         if module in structure.norms:
-            return _Replaced.apply(norm_pullback(structure.norms[module], args[0].detach()), output.detach(), args[0])
+            constant = rules is not None and module in rules.on_residual_path
+            pullback = norm_pullback(structure.norms[module], args[0].detach(), constant_scale=constant)
+            return _Replaced.apply(pullback, output.detach(), args[0])
         if (layer := linearize(args[0], output, inner)) is None:
+            if rules and len(inner) > 1:
+                raise no_rule(module)
             return None
+        if rules:
+            mixed = inner[-1][1].detach().flatten(0, -2)
+            parts = [part for _, _, up in inner[:-1] for part in up.detach().flatten(0, -2).split(mixed.shape[1], 1)]
+            layer = rules.feed_forward(module, layer, mixed, parts)
         taken[module] = layer
         return _Replaced.apply(layer.pullback, output.detach(), args[0])
 
     with (
         overrides.hooks([*structure.linears, *structure.norms, *candidates], replace),
         overrides.forwards({module: by_position(layer) for module, layer in structure.experts.items()}),
+        rules.other_layers() if rules else nullcontext(),
         # An installed CUDA kernel for these has no rule for `vmap`.
         recurring(structure.blocks, lambda layer, operands: layer(*operands)),
     ):

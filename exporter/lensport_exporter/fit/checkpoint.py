@@ -1,6 +1,12 @@
-"""A fit's running sums, saved so that it can be resumed or extended."""
+"""A fit's running sums, saved so that it can be resumed or extended.
 
-from dataclasses import dataclass
+Small sums lie in `checkpoint.safetensors` itself. Large ones lie beside it in chunks of rows, and a save writes only
+the chunks that changed, under new names. So the old checkpoint is whole until the file that lists them is replaced.
+"""
+
+import shutil
+import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,18 +15,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.bundle import fingerprints
-from lensport.bundle.tensors import TensorFile
+from lensport.bundle.tensors import TensorFile, write_tensors
 from lensport.errors import LensportError, first_line
 from lensport_exporter import atomic
+from lensport_exporter.fit.clusters import CLUSTERS
 from lensport_exporter.lenses.transports import CHECKPOINT
-from lensport_exporter.tensorfile import write_tensors
-from lensport_schemas.recipe import Estimator
+from lensport_schemas.recipe import Estimator, Method
 
-_FORMAT = 1
+_FORMAT = 2
+_CHUNK_BYTES = 2**27
+_CHUNKS = "checkpoint-*.npy"
+# In the order in which they are hashed.
+_TENSORS = ("halves", "residual_sums", "clusters", "sizes")
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
-    """What must not change between the parts of one fit. Centering may: the means are always kept."""
+    """What must not change between the parts of one fit. Centering may: the means are always kept.
+
+    `sites` end with the target block.
+    """
 
     weights: str
     config: str
@@ -32,6 +45,9 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     add_bos: bool
     dtype: str
     sampled: bool
+    method: Method = "jacobian"
+    target_block: int | None = None
+    cluster_prompts: int | None = None
 
 
 _NAMES = {
@@ -40,6 +56,20 @@ _NAMES = {
     "sampled": "corpus (whether it is sampled from the model)",
     "dtype": "--fit-dtype",
 }
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    """Rows `first .. first + count` of one part of the sums, at every site."""
+
+    part: int
+    first: int
+    count: int
+    generation: int
+    crc32: int
+
+    @property
+    def name(self) -> str:
+        return f"checkpoint-{self.part}-{self.first:05d}-{self.generation}.npy"
 
 
 class Progress(msgspec.Struct, kw_only=True):
@@ -53,6 +83,7 @@ class Progress(msgspec.Struct, kw_only=True):
     rows_done: int = 0
     counts: list[int] = msgspec.field(default_factory=lambda: [0, 0])
     positions: int = 0
+    chunks: list[Chunk] = []
     checksum: str = ""
 
 
@@ -61,41 +92,70 @@ class Checkpoint:
     """Usable prompts go to the two halves in turn, and `progress.counts` says how many each has."""
 
     progress: Progress
-    halves: NDArray[np.float32]  # [2, sites but the last, out, in]
+    sums: NDArray[np.float32]  # [2 halves and any clusters, sites but the target, out, in]
     residual_sums: NDArray[np.float64]  # [sites, width]
+    clusters: NDArray[np.float32]  # see `find_clusters`; empty but for J++
+    cluster_sizes: NDArray[np.int64]  # [sites but the target, clusters]
+    changed: set[tuple[int, int]] = field(default_factory=set)  # parts and rows, since the last save
 
     @classmethod
     def empty(cls, identity: Identity, libraries: dict[str, str], width: int) -> Self:
-        sites = len(identity.sites)
-        progress = Progress(identity=identity, libraries=libraries, prompts=[])
-        return cls(progress, np.zeros((2, sites - 1, width, width), np.float32), np.zeros((sites, width)))
+        return cls._zeros(Progress(identity=identity, libraries=libraries, prompts=[]), width)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / CHECKPOINT
         try:
             file = TensorFile(path)
-            version = msgspec.json.decode(file.metadata["lensport"])["format_version"]
+            text = file.metadata["lensport"]
+            version = msgspec.json.decode(text)["format_version"]
             if version > _FORMAT:
                 raise LensportError(f"{path} has checkpoint format {version}, from a newer lensport")
-            progress = msgspec.json.decode(file.metadata["lensport"], type=Progress)
-            loaded = cls(progress, file["halves"].copy(), file["residual_sums"].copy())
-            if loaded._checksum() != progress.checksum:
+            progress = msgspec.json.decode(text, type=Progress)
+            tensors = {name: file[name] for name in _TENSORS if name in file.extents}
+            if _checksum(text.replace(progress.checksum, ""), tensors) != progress.checksum:
                 raise ValueError("its checksum does not match")
-        except (ValueError, KeyError, TypeError) as error:
+            loaded = cls._zeros(progress, tensors["residual_sums"].shape[1])
+            loaded._fill(tensors, folder)
+        except (ValueError, KeyError, TypeError, EOFError, FileNotFoundError) as error:
             raise LensportError(f"{path} is damaged ({first_line(error)}); delete it to start again") from error
         return loaded
 
+    @property
+    def halves(self) -> NDArray[np.float32]:
+        return self.sums[:2]
+
+    @property
+    def cluster_sums(self) -> NDArray[np.float32]:
+        return self.sums[2:]
+
+    def add(self, half: int, first: int, rows: NDArray[np.float32]) -> None:
+        """`rows` are a `Sweep`'s sums."""
+        for part, values in zip((half, *range(2, len(self.sums))), rows, strict=True):
+            self.sums[part, :, first : first + rows.shape[2]] += values
+            self.changed |= {(part, row) for row in range(first, first + rows.shape[2])}
+
     def save(self, folder: Path) -> None:
-        self.progress.checksum = self._checksum()
+        progress = self.progress
+        tensors: dict[str, NDArray[Any]] = {}
+        if self.sums.nbytes <= _CHUNK_BYTES and not progress.chunks:
+            tensors["halves"] = self.sums
+        else:
+            self._write_chunks(folder)
+        tensors |= {"residual_sums": self.residual_sums, "clusters": self.clusters, "sizes": self.cluster_sizes}
+        progress.format_version, progress.checksum = _FORMAT, ""
+        progress.checksum = _checksum(msgspec.json.encode(progress).decode(), tensors)
         with atomic.replacing(folder / CHECKPOINT) as file:
-            tensors: dict[str, NDArray[Any]] = {"halves": self.halves, "residual_sums": self.residual_sums}
-            write_tensors(file, tensors, msgspec.json.encode(self.progress).decode())
+            write_tensors(file, tensors, msgspec.json.encode(progress).decode())
+        for stale in set(folder.glob(_CHUNKS)) - {folder / chunk.name for chunk in progress.chunks}:
+            stale.unlink()
+        self.changed.clear()
 
     def require_identity(self, wanted: Identity, folder: Path) -> None:
-        for field, theirs in msgspec.structs.asdict(self.progress.identity).items():
-            if (ours := getattr(wanted, field)) != theirs:
-                name = _NAMES.get(field, "--" + field.replace("_", "-"))
+        # A changed target changes the sites too, so it is named first.
+        for setting in ("target_block", *Identity.__struct_fields__):
+            if (ours := getattr(wanted, setting)) != (theirs := getattr(self.progress.identity, setting)):
+                name = _NAMES.get(setting, "--" + setting.replace("_", "-"))
                 raise _changed(folder, f"the {name} changed from {theirs} to {ours}")
 
     def adopt_prompts(self, prompts: list[list[int]], folder: Path) -> None:
@@ -108,9 +168,56 @@ class Checkpoint:
             raise _changed(folder, f"it has used {len(used)} prompts, and --prompts or the corpus gives {len(prompts)}")
         self.progress.prompts = prompts
 
-    def _checksum(self) -> str:
-        counters = msgspec.json.encode(msgspec.structs.replace(self.progress, checksum=""))
-        return fingerprints.of_bytes(counters, self.halves.reshape(-1).data, self.residual_sums.reshape(-1).data)
+    @classmethod
+    def _zeros(cls, progress: Progress, width: int) -> Self:
+        sources, clusters = len(progress.identity.sites) - 1, CLUSTERS * (progress.identity.method == "jpp")
+        sums = np.zeros((2 + clusters, sources, width, width), np.float32)
+        return cls(
+            progress,
+            sums,
+            np.zeros((sources + 1, width)),
+            np.zeros(0, np.float32),
+            np.zeros((sources, clusters), np.int64),
+        )
+
+    def _fill(self, tensors: dict[str, NDArray[Any]], folder: Path) -> None:
+        self.residual_sums[...] = tensors["residual_sums"]
+        self.clusters = tensors.get("clusters", self.clusters).copy()
+        self.cluster_sizes[...] = tensors.get("sizes", 0)
+        if "halves" in tensors:
+            self.sums[...] = tensors["halves"]
+            self.changed = {(part, row) for part in range(len(self.sums)) for row in range(self.sums.shape[2])}
+        for chunk in self.progress.chunks:
+            values = np.load(folder / chunk.name)
+            if zlib.crc32(values.data) != chunk.crc32:
+                raise ValueError(f"the checksum of {chunk.name} does not match")
+            self.sums[chunk.part, :, chunk.first : chunk.first + chunk.count] = values
+
+    def _write_chunks(self, folder: Path) -> None:
+        chunks = {(chunk.part, chunk.first): chunk for chunk in self.progress.chunks}
+        count = next((chunk.count for chunk in chunks.values()), max(1, _CHUNK_BYTES // self.sums[0, :, 0].nbytes))
+        generation = 1 + max((chunk.generation for chunk in chunks.values()), default=0)
+        for part, first in sorted({(part, row - row % count) for part, row in self.changed}):
+            values = np.ascontiguousarray(self.sums[part, :, first : first + count])
+            chunks[part, first] = Chunk(part, first, count, generation, zlib.crc32(values.data))
+            with atomic.replacing(folder / chunks[part, first].name) as file:
+                np.save(file, values)
+        self.progress.chunks = list(chunks.values())
+
+
+def copy_checkpoint(source: Path, folder: Path) -> None:
+    for path in (*source.glob(_CHUNKS), source / CHECKPOINT):
+        with path.open("rb") as original, atomic.replacing(folder / path.name) as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def remove_checkpoint(folder: Path) -> None:
+    for path in (folder / CHECKPOINT, *folder.glob(_CHUNKS)):
+        path.unlink(missing_ok=True)
+
+
+def _checksum(progress: str, tensors: dict[str, NDArray[Any]]) -> str:
+    return fingerprints.of_bytes(progress.encode(), *(tensor.tobytes() for tensor in tensors.values()))
 
 
 def _changed(folder: Path, what: str) -> LensportError:

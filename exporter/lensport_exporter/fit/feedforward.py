@@ -53,12 +53,12 @@ class FeedForward:
 
 
 def find_feed_forwards(structure: ModelStructure) -> list[nn.Module]:
-    """Modules of one input that hold an activation and several linear layers. `linearize` has the last word."""
+    """Modules of one input that hold several linear layers, and no experts. `linearize` has the last word."""
     return [
         module
         for block in structure.blocks
         for module in block.modules()
-        if any(child in structure.activations for child in module.children())
+        if not any(child in structure.experts for child in module.children())
         and sum(child in structure.linears for child in module.children()) > 1
         and len(inspect.signature(module.forward).parameters) == 1
     ]

@@ -4,10 +4,13 @@ With B(t, s) = d h_last[t] / d h[s] and the valid positions P = skip .. T-2:
 
     future_integrated   the sum of B(t, s) over s and t in P, over the size of P
     same_position       the mean of B(s, s) over P
+
+J++ also wants the same sums over the positions s of each cluster. Those come from the same backward passes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,7 +19,18 @@ from torch import Tensor
 from lensport.errors import LensportError
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.fit.backward import quick_attention, quick_pullbacks
+from lensport_exporter.fit.clusters import memberships
 from lensport_exporter.model.structure import ModelStructure
+
+
+@dataclass(slots=True)
+class Sweep:
+    """Some rows of J on their way back. Their `gradients` have reached the output of `block`."""
+
+    first: int
+    block: int
+    gradients: dict[int, Tensor]  # by block: [rows, positions, width]
+    sums: Tensor  # [1 + clusters, blocks but the target, rows, width]: the prompt's mean, then each cluster's sum
 
 
 class PromptJacobian:
@@ -24,7 +38,8 @@ class PromptJacobian:
 
     The skipped positions can't depend on later ones, so they enter only as constant keys and values. A recurrent
     layer's state has no such shortcut: there all positions are run, and the skipped ones get a weight of zero.
-    `blocks` ascend and end with the last block. `signs` `[width, positions]` selects `same_position`.
+    `blocks` ascend and end with the target. `signs` `[width, positions]` selects `same_position`. `relevance` selects
+    the R-lens's rules, and `clusters` are J++'s.
     """
 
     def __init__(
@@ -36,6 +51,8 @@ class PromptJacobian:
         skip: int,
         batch: int,
         signs: Tensor | None = None,
+        relevance: bool = False,
+        clusters: Tensor | None = None,
     ) -> None:
         ids = torch.tensor([token_ids[:-1]], device=structure.model.device)
         start = 0 if structure.recurrent else skip
@@ -54,42 +71,66 @@ class PromptJacobian:
             return self._leaves[block].clone()
 
         positions = torch.arange(start, ids.shape[1], device=ids.device)[None]
-        with torch.enable_grad(), quick_pullbacks(structure) as self._feed_forwards, structure.attending(attend):
+        with (
+            torch.enable_grad(),
+            quick_pullbacks(structure, relevance=relevance) as self._feed_forwards,
+            structure.attending(attend),
+        ):
             residuals = structure.residuals(ids[:, start:], positions, cut)
         _check_same(residuals[-1][0].detach(), whole[-1][0, start:])
         self._valid = ids.shape[1] - skip
         self._signs = torch.ones(structure.width, self._valid) if signs is None else signs
         self.residual_sums = torch.stack([whole[block][0, skip:].double().sum(0) for block in blocks]).cpu()
+        sources = [whole[block][0, skip:] for block in blocks[:-1]]
+        # [blocks but the target, clusters, valid positions]
+        self.members = torch.zeros(len(sources), 0, self._valid) if clusters is None else memberships(clusters, sources)
 
-    def rows(self, first: int, count: int, report: Callable[[float], None] = lambda _: None) -> Tensor:
-        """Rows `first .. first + count` of J for each block but the last: `[blocks, count, width]`, float32.
+    def rows(self, first: int, count: int) -> Tensor:
+        """Rows `first .. first + count` of J for each block but the target: `[blocks, count, width]`, float32."""
+        sweep = self.start(first, count)
+        for _ in self.advance(sweep):
+            pass
+        return sweep.sums[0]
 
-        All of them go back through one block, then the one before. `report` gets the share that is done.
-        """
+    def start(self, first: int, count: int) -> Sweep:
         *sources, last = self._blocks
         target = self._outputs[last].detach()
-        _, length, width = target.shape
-        signs = torch.nn.functional.pad(self._signs[first : first + count], (length - self._valid, 0)).to(target)
+        width = target.shape[2]
         one_hot = torch.nn.functional.one_hot(torch.arange(first, first + count), width).to(target)
-        gradients = {last: one_hot[:, None] * signs[..., None]}
-        total, room = target.new_zeros(len(sources), count, width, dtype=torch.float32), None
-        for done, block in enumerate(range(last, self._blocks[0], -1)):
+        gradients = {last: one_hot[:, None] * self._padded(self._signs[first : first + count]).to(target)[..., None]}
+        sums = target.new_zeros(1 + self.members.shape[1], len(sources), count, width, dtype=torch.float32)
+        return Sweep(first, last, gradients, sums)
+
+    def advance(self, sweep: Sweep) -> Iterator[float]:
+        """Take all the rows back through one block, then the one before. After each, yield the share done."""
+        *sources, last = self._blocks
+        _, _, count, width = sweep.sums.shape
+        signs = self._padded(self._signs[sweep.first : sweep.first + count]).to(sweep.sums)
+        room = None
+        for block in range(sweep.block, self._blocks[0], -1):
             layers = [self._feed_forwards[m] for m in self._modules[block].modules() if m in self._feed_forwards]
             with ExitStack() as stack:
                 if layers and layers[0].pays_to_collapse(count):
                     if room is None or room.device != layers[0].down.device:
-                        room = self._outputs[block].new_empty(length, width, width)
+                        room = self._outputs[block].new_empty(signs.shape[1], width, width)
                     stack.enter_context(layers[0].collapsed(room))
-                for rows in self._pull_back(block, gradients):
-                    report((done + rows / count) / (last - self._blocks[0]))
+                self._pull_back(block, sweep.gradients)
             if block - 1 in sources:
-                parts = zip(signs.split(self._batch), gradients[block - 1].split(self._batch), strict=True)
-                sums = [weights[:, None].float() @ gradient.to(total) for weights, gradient in parts]
-                total[sources.index(block - 1)] = torch.cat(sums)[:, 0] / self._valid
-        return total
+                site = sources.index(block - 1)
+                weights = torch.cat([torch.full((1, self._valid), 1 / self._valid), self.members[site]])
+                weights = self._padded(weights).to(signs)
+                parts = zip(signs.split(self._batch), sweep.gradients[block - 1].split(self._batch), strict=True)
+                sums = [(own[:, None] * weights) @ gradient.to(signs) for own, gradient in parts]
+                sweep.sums[:, site] = torch.cat(sums).transpose(0, 1)
+            sweep.block = block - 1
+            yield (last - sweep.block) / (last - self._blocks[0])
 
-    def _pull_back(self, block: int, gradients: dict[int, Tensor]) -> Iterator[int]:
-        """Turn the block's gradients into the previous block's, in place, and yield how many rows are done.
+    def _padded(self, weights: Tensor) -> Tensor:
+        """From the valid positions to all that were run."""
+        return torch.nn.functional.pad(weights, (self._outputs[self._blocks[-1]].shape[1] - self._valid, 0))
+
+    def _pull_back(self, block: int, gradients: dict[int, Tensor]) -> None:
+        """Turn the block's gradients into the previous block's, in place.
 
         A block that borrows an earlier one's keys or values sends gradients further back too.
         """
@@ -112,7 +153,6 @@ class PromptJacobian:
                 if index not in gradients:
                     gradients[index] = torch.zeros_like(own)
                 gradients[index][rows] += part.to(gradients[index].device)
-            yield rows.stop
         gradients[block - 1] = own.add_(gradients[block - 1].to(own)) if block - 1 in gradients else own
 
 

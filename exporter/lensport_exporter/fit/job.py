@@ -6,31 +6,36 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from lensport.bundle import fingerprints, layout
+from lensport.bundle import layout
 from lensport.datasets.corpus import read_corpus
+from lensport.datasets.items import EvaluationSet, read_set
 from lensport.errors import LensportError
+from lensport.progress import progress_bar
 from lensport.terminal import note
 from lensport_exporter import versions
-from lensport_exporter.fit import accumulate, convergence
+from lensport_exporter.fit import accumulate
 from lensport_exporter.fit.batching import batching_that_fits
 from lensport_exporter.fit.checkpoint import Checkpoint, Identity, Progress
+from lensport_exporter.fit.clusters import find_clusters
 from lensport_exporter.fit.processes import ProcessGroup
+from lensport_exporter.fit.result import lens_of, skipped_prompts
 from lensport_exporter.fit.sampled import sample_prompt
-from lensport_exporter.lenses.transports import CHECKPOINT, Centering, FitPrompt, JacobianLens, write_lens
+from lensport_exporter.fit.tuning import tuning_questions
+from lensport_exporter.lenses import convergence
+from lensport_exporter.lenses.transports import CHECKPOINT, JacobianLens, write_lens
 from lensport_exporter.model.loaded import LoadedModel
-from lensport_exporter.progress import progress_bar
-from lensport_schemas.manifest import LensOrigin
 from lensport_schemas.recipe import FitSettings
-from lensport_schemas.reports import CorpusInfo, FitReport, Fitting, SkippedPrompt
 
 
 @dataclass(frozen=True, slots=True)
 class FitJob:
-    """A fit's settings, checked, with the corpus's texts if it has a file."""
+    """A fit's settings, checked, with the corpus's texts if it has a file, and the sets that J++ is tuned on."""
 
     settings: FitSettings
     texts: list[str] | None
+    sets: list[EvaluationSet]
 
 
 def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
@@ -46,12 +51,21 @@ def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
     )
     if folder.is_file() or (visible and not (folder / CHECKPOINT).exists()):
         raise LensportError(f"{folder} exists and is not a fit's folder; choose another --out")
+    if settings.tune_on and settings.method != "jpp":
+        raise LensportError("--tune-on chooses J++'s weights, so it goes with --method jpp")
+    if settings.method == "jpp" and settings.centering != "none":
+        raise LensportError("J++'s weights are for a lens with no centering; drop --centering")
+    if settings.method == "jpp" and not settings.tune_on:
+        note("Warning: with no --tune-on, J++'s experts weigh the same; running again with it repeats no prompt")
+    sets = [read_set(Path(name)) for name in settings.tune_on]
     if settings.corpus is None:
-        return FitJob(settings, None)
-    return FitJob(
-        settings,
-        read_corpus(Path(settings.corpus), settings.prompts, settings.corpus_format, settings.column),
-    )
+        return FitJob(settings, None, sets)
+    texts = read_corpus(Path(settings.corpus), _prompts_needed(settings), settings.corpus_format, settings.column)
+    return FitJob(settings, texts, sets)
+
+
+def _prompts_needed(settings: FitSettings) -> int:
+    return max(settings.prompts, settings.cluster_prompts) if settings.method == "jpp" else settings.prompts
 
 
 def open_checkpoint(loaded: LoadedModel, job: FitJob, folder: Path) -> Checkpoint:
@@ -75,10 +89,8 @@ def continues(loaded: LoadedModel, job: FitJob, folder: Path) -> bool:
     try:
         checkpoint = open_checkpoint(loaded, job, folder)
         progress = checkpoint.progress
-        prompts = (
-            progress.prompts[: job.settings.prompts] if job.texts is None else _tokenized(loaded, job.texts, progress)
-        )
-        checkpoint.adopt_prompts(prompts, folder)
+        prompts = progress.prompts if job.texts is None else _tokenized(loaded, job.texts, progress)
+        checkpoint.adopt_prompts(prompts[: job.settings.prompts], folder)
     except LensportError:
         return False
     return True
@@ -98,16 +110,17 @@ def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup
     length = identity.max_seq_len - 1 - identity.skip_first
     choices = group.everyone(batching_that_fits(structure, length, group.size, settings.batch_size))
     batching = min(choices, key=lambda each: (each.sweep, each.batch))
+    questions = tuning_questions(loaded, job.sets)
     held: list[Checkpoint] = []
 
-    def prepare() -> Checkpoint:
+    def prepare() -> tuple[Progress, NDArray[np.float32]]:
         held.append(_with_prompts(open_checkpoint(loaded, job, folder), loaded, job, folder))
-        return held[0]
+        return held[0].progress, held[0].clusters
 
-    progress = group.from_leader(lambda: prepare().progress)
+    progress, clusters = group.from_leader(prepare)
     try:
         if not group.leads:
-            for _ in accumulate.bands(structure, progress, group, batching):
+            for _ in accumulate.bands(structure, progress, clusters, group, batching, folder):
                 pass
             return None
         accumulate.lead(structure, held[0], group, batching, folder)
@@ -115,7 +128,7 @@ def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup
         raise LensportError(
             f"out of memory at --batch-size {batching.batch}; run again with less, and the fit resumes"
         ) from error
-    lens = _lens_of(held[0], loaded, settings, batching.batch)
+    lens = lens_of(held[0], loaded, settings, batching.batch, questions)
     write_lens(folder, lens)
     note(convergence.advice(lens.report.split_half_convergence, sum(progress.counts)))
     return lens
@@ -123,8 +136,12 @@ def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup
 
 def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
     settings, depth = job.settings, loaded.structure.depth
-    if beyond := [block for block in settings.sites or [] if block >= depth]:
-        raise LensportError(f"--sites names block {beyond[0]}, but this model has blocks 0 to {depth - 1}")
+    target = depth - 1 if settings.target_block is None else settings.target_block
+    for flag, blocks in (("--sites", settings.sites or []), ("--target-block", [target])):
+        if beyond := [block for block in blocks if block >= depth]:
+            raise LensportError(f"{flag} names block {beyond[0]}, but this model has blocks 0 to {depth - 1}")
+    if later := [block for block in settings.sites or [] if target < block < depth - 1]:
+        raise LensportError(f"--sites names block {later[0]}, which comes after --target-block {target}")
     length = min(settings.max_seq_len, loaded.structure.context)
     if length < settings.skip_first + 2:
         raise LensportError(
@@ -134,31 +151,39 @@ def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
         weights=loaded.source.weights_fingerprint,
         config=loaded.source.config_fingerprint,
         estimator=settings.estimator,
-        sites=sorted({*(range(depth) if settings.sites is None else settings.sites), depth - 1}),
+        sites=[block for block in range(target) if settings.sites is None or block in settings.sites] + [target],
         max_seq_len=length,
         skip_first=settings.skip_first,
         seed=settings.seed,
         add_bos=loaded.text.prompter.rules.added_bos_id is not None,
         dtype=settings.dtype,
         sampled=job.texts is None,
+        method=settings.method,
+        target_block=target if target < depth - 1 else None,
+        cluster_prompts=settings.cluster_prompts if settings.method == "jpp" else None,
     )
 
 
 def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, folder: Path) -> Checkpoint:
     progress, prompter = checkpoint.progress, loaded.text.prompter
     length, skip = progress.identity.max_seq_len, progress.identity.skip_first
+    settings, unclustered = job.settings, job.settings.method == "jpp" and not checkpoint.clusters.size
+    wanted = _prompts_needed(settings) if unclustered else settings.prompts
     if job.texts is None:
-        prompts = progress.prompts[: job.settings.prompts]
-        with progress_bar("Sampling prompts", job.settings.prompts, len(prompts)) as report:
-            for index in range(len(prompts), job.settings.prompts):
-                prompts.append(sample_prompt(loaded.structure.model, loaded.text, length, job.settings.seed, index))
+        prompts = progress.prompts[:wanted]
+        with progress_bar("Sampling prompts", wanted, len(prompts)) as report:
+            for index in range(len(prompts), wanted):
+                prompts.append(sample_prompt(loaded.structure.model, loaded.text, length, settings.seed, index))
                 report(index + 1)
     else:
-        prompts = _tokenized(loaded, job.texts, progress)
+        prompts = _tokenized(loaded, job.texts[:wanted], progress)
     for number, ids in enumerate(prompts, 1):
         if not all(map(prompter.vocabulary.is_real, ids)):
             raise LensportError(f"{job.settings.corpus}, prompt {number}: it has a token that the model can't embed")
-    skipped = len(_skipped(prompts, skip))
+    # Which prompts are clustered does not depend on --prompts, so an extended fit equals a longer one.
+    clustered = [ids for ids in prompts if accumulate.valid_positions(ids, skip)][: settings.cluster_prompts]
+    prompts = prompts[: settings.prompts]
+    skipped = len(skipped_prompts(prompts, skip))
     if skipped == len(prompts):
         raise LensportError(
             f"{job.settings.corpus}: no prompt has the {skip + 2} tokens that --skip-first {skip} needs"
@@ -166,6 +191,10 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
     if skipped:
         note(f"Warning: skipping {skipped} of {len(prompts)} prompts, which have fewer than {skip + 2} tokens")
     checkpoint.adopt_prompts(prompts, folder)
+    if unclustered:
+        note(f"Clustering the residuals of {len(clustered)} prompts")
+        found = find_clusters(loaded.structure, clustered, progress.identity.sites[:-1], skip, settings.seed)
+        checkpoint.clusters = found.numpy()
     if progress.prompts_done or progress.rows_done:
         note(f"Resuming the fit in {folder} after {progress.prompts_done} prompts and {progress.rows_done} rows")
     folder.mkdir(parents=True, exist_ok=True)
@@ -174,57 +203,3 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
         # The report marks a finished fit. Without it, nobody takes the older J for this one.
         (folder / layout.FIT_REPORT).unlink(missing_ok=True)
     return checkpoint
-
-
-def _skipped(prompts: list[list[int]], skip: int) -> list[SkippedPrompt]:
-    return [
-        SkippedPrompt(index, len(ids), f"fewer than {skip + 2} tokens")
-        for index, ids in enumerate(prompts)
-        if not accumulate.valid_positions(ids, skip)
-    ]
-
-
-def _lens_of(checkpoint: Checkpoint, loaded: LoadedModel, settings: FitSettings, batch: int) -> JacobianLens:
-    progress, identity, source = checkpoint.progress, checkpoint.progress.identity, loaded.source
-    count, width = sum(progress.counts), loaded.structure.width
-    matrices = [*(checkpoint.halves.sum(0) / np.float32(count)), np.eye(width, dtype=np.float32)]
-    means = (checkpoint.residual_sums / progress.positions).astype(np.float32)
-    centering = Centering(dict(zip(identity.sites, means, strict=True)), means[-1])
-    report = FitReport(
-        estimator_kind=identity.estimator,
-        corpus=CorpusInfo(
-            source=Path(settings.corpus).name if settings.corpus else "sampled from the model at temperature 1",
-            fingerprint=fingerprints.of_bytes(msgspec.json.encode(progress.prompts)),
-            prompts=len(progress.prompts),
-            valid_positions=progress.positions,
-        ),
-        fitting=Fitting(
-            model=source.name,
-            revision=source.revision,
-            weights_fingerprint=identity.weights,
-            depth=loaded.structure.depth,
-            width=width,
-            sites=identity.sites,
-            n_prompts=count,
-            max_seq_len=identity.max_seq_len,
-            skip_first_positions=identity.skip_first,
-            seed=identity.seed,
-            add_bos=identity.add_bos,
-            centering=settings.centering,
-            device=loaded.structure.model.device.type,
-            dtype=identity.dtype,
-            batch_size=batch,
-            threads=torch.get_num_threads(),
-            libraries=progress.libraries,
-        ),
-        skipped_prompts=_skipped(progress.prompts, identity.skip_first),
-        split_half_convergence=convergence.split_half(checkpoint),
-    )
-    return JacobianLens(
-        transports=dict(zip(identity.sites, matrices, strict=True)),
-        centering=centering if settings.centering == "affine" else None,
-        n_prompts=count,
-        report=report,
-        prompts=[FitPrompt(loaded.text.prompter.vocabulary.text_of(*ids), ids) for ids in progress.prompts],
-        origin=LensOrigin(source="fitted during export", fingerprint=None, model_match="fingerprint", notes=[]),
-    )

@@ -1,12 +1,12 @@
 """The folder in which an export keeps its fit until it has succeeded. Nothing that it did not make is touched."""
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from lensport.bundle import layout
 from lensport.terminal import note
 from lensport_exporter.atomic import Destination
+from lensport_exporter.fit.checkpoint import copy_checkpoint, remove_checkpoint
 from lensport_exporter.fit.job import FitJob, continues
 from lensport_exporter.lenses.transports import CHECKPOINT
 from lensport_exporter.model.loaded import LoadedModel
@@ -29,12 +29,12 @@ class FitWorkspace:
         (self.folder / MARK).touch()
         if not (self.folder / CHECKPOINT).exists() and continues(loaded, job, self._usual):
             note(f"Starting from a copy of the fit in {self._usual}")
-            shutil.copyfile(self._usual / CHECKPOINT, self.folder / f".{CHECKPOINT}.partial")
-            (self.folder / f".{CHECKPOINT}.partial").replace(self.folder / CHECKPOINT)
+            copy_checkpoint(self._usual, self.folder)
 
     def remove(self) -> None:
         if (self.folder / MARK).exists():
-            for name in (CHECKPOINT, layout.TRANSPORTS, layout.FIT_REPORT, layout.FIT_PROMPTS, MARK):
+            remove_checkpoint(self.folder)
+            for name in (layout.TRANSPORTS, layout.FIT_REPORT, layout.FIT_PROMPTS, MARK):
                 (self.folder / name).unlink(missing_ok=True)
             with suppress(OSError):
                 self.folder.rmdir()

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from lensport.bundle import layout
+from lensport.bundle.tensors import Deferred, write_tensors
 from lensport_exporter.builder import FLOAT, INT64, GraphBuilder, Value
 from lensport_exporter.layers.norm import norm_node
 from lensport_exporter.layers.widening import as_held
 from lensport_exporter.model.head import Head
 from lensport_exporter.model.loaded import LoadedModel
-from lensport_exporter.tensorfile import Deferred, deferred, write_tensors
+from lensport_exporter.tensorfile import deferred
 from lensport_schemas.recipe import Precision
 
 _BIAS_KEY = "unembedding.bias"

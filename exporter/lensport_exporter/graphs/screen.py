@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from lensport.bundle import layout
+from lensport.bundle.tensors import write_tensors
 from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Value
 from lensport_exporter.graphs.head import StoredHead
 from lensport_exporter.graphs.quantize import quantize
-from lensport_exporter.tensorfile import write_tensors
 
 _SMALLEST_VOCABULARY = 2048
 

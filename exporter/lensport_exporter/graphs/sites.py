@@ -21,7 +21,9 @@ class Sites:
         self._project = graph.input("project", BOOL, []) if stream.variant is None else None
         self._editing = stream.variant in (None, "editing")
         if self._editing:
-            self._vectors = graph.input("edit_vectors", FLOAT, ["edits", EDIT_ROWS, width])
+            # A caller may leave out the last rows, which then are zeros.
+            given = graph.input("edit_vectors", FLOAT, ["edits", "edit_rows", width])
+            self._vectors = graph.Slice(graph.Concat(given, graph.Mul(given, 0.0), axis=1), [0], [EDIT_ROWS], [1])
             self._index = graph.input("edit_index", INT64, ["rounds", len(lens.blocks), *stream.axes])
             self._twins = graph.input("edit_twins", INT64, stream.axes[:1])
             self._rounds = graph.Squeeze(graph.Shape(self._index, end=1))
@@ -59,19 +61,22 @@ class Sites:
         return graph.Reshape(product, graph.Shape(residual))
 
     def _edit_round(self, site: int) -> GraphBuilder:
-        """`h + (A h + B twin)^T W + norm(h) u`, with `[A; B; W; u]` the edit chosen for each token."""
+        """`h - d * h + (A h + B twin)^T W + norm(h) u + c`, with `[A; B; W; u; c; d]` each token's chosen edit."""
         body, shape = self._graph.subgraph("edit"), self._shape
         number = body.input(None, INT64, [])
         going = body.input(None, BOOL, [])
         h = body.input(None, FLOAT, shape)
         chosen = body.Gather(self._vectors, body.Gather(body.Gather(self._index, number), site))
-        own, twin, write, push = body.node("Split", chosen, np.array([2, 2, 2, 1]), outputs=4, axis=2)
+        own, twin, write, push, constant, drop = body.node(
+            "Split", chosen, np.array([2, 2, 2, 1, 1, 1]), outputs=6, axis=2
+        )
         column, twin_column = body.Unsqueeze(h, [3]), body.Unsqueeze(body.Gather(h, self._twins), [3])
         amounts = body.Add(body.MatMul(own, column), body.MatMul(twin, twin_column))
         size = body.Sqrt(body.MatMul(body.Unsqueeze(h, [2]), column))
         change = body.Add(body.MatMul(body.Reshape(amounts, [0, 0, 1, 2]), write), body.Mul(size, push))
+        kept = body.Sub(h, body.Mul(h, body.Squeeze(drop, [2])))
         body.output(None, going, BOOL, [])
-        body.output(None, body.Add(h, body.Squeeze(change, [2])), FLOAT, shape)
+        body.output(None, body.Add(kept, body.Squeeze(body.Add(change, constant), [2])), FLOAT, shape)
         return body
 
 

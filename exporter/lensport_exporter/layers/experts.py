@@ -30,10 +30,18 @@ class SwiGlu:
     beta: float
     limit: float | None
 
+    def with_relevance(self, gate: Tensor, up: Tensor) -> Tensor:
+        """The same value under the R-lens's rules: the sigmoid is a constant, and each factor gets half."""
+        gate, up = self._clamped(gate, up)
+        product = gate * torch.sigmoid(self.alpha * gate).detach() * (up + self.beta)
+        return product / 2 + product.detach() / 2
+
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        if self.limit is not None:
-            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        gate, up = self._clamped(gate, up)
         return gate * torch.sigmoid(self.alpha * gate) * (up + self.beta)
+
+    def _clamped(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return (gate, up) if self.limit is None else (gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -15,7 +15,7 @@ from lensport_exporter.layers.widening import as_held
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Linear:
-    """One that `routes` chooses among experts, which rounding would upset, so it is never quantized."""
+    """One that `routes` chooses or gates experts, which rounding would upset, so it is never quantized."""
 
     weight: Tensor  # [out, in]
     bias: Tensor | None

@@ -61,14 +61,16 @@ def norm_node(graph: GraphBuilder, x: Value, norm: Norm) -> Value:
     return graph.Add(normed, *bias) if bias else normed
 
 
-def norm_pullback(norm: Norm, x: Tensor) -> Callable[[Tensor], Tensor]:
+def norm_pullback(norm: Norm, x: Tensor, *, constant_scale: bool = False) -> Callable[[Tensor], Tensor]:
+    """With `constant_scale`, the R-lens's rule: no gradient goes through the division by the root mean square."""
     exact = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
     inverse = torch.rsqrt(exact.square().mean(-1, keepdim=True) + norm.eps)
     diagonal, radial = (norm.gain * inverse).to(x.dtype), (exact * inverse).to(x.dtype)
 
     def pullback(gradient: Tensor) -> Tensor:
         scaled = gradient * diagonal
-        scaled.addcmul_(torch.linalg.vecdot(scaled, radial)[..., None], radial, value=-1 / x.shape[-1])
+        if not constant_scale:
+            scaled.addcmul_(torch.linalg.vecdot(scaled, radial)[..., None], radial, value=-1 / x.shape[-1])
         return scaled.sub_(scaled.mean(-1, keepdim=True)) if norm.centered else scaled
 
     return pullback

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lensport.bundle import layout
+from lensport.bundle.tensors import Deferred, write_tensors
 from lensport_exporter.builder import GraphBuilder, Value
 from lensport_exporter.layers.quantization import Storage
-from lensport_exporter.tensorfile import Deferred, deferred, write_tensors
+from lensport_exporter.tensorfile import deferred
 
 _SHARD_BYTES = 5 * 10**9
 

@@ -1,28 +1,60 @@
 """Check a stored lens against a model, and make it that model's."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import msgspec
 import torch
 from torch import Tensor
 
 from lensport.bundle import fingerprints
+from lensport.bundle.folder import Bundle
 from lensport.errors import LensportError
 from lensport.terminal import note
-from lensport_exporter.lenses.formats import StoredLens, read_stored
+from lensport.text.prompts import Prompter
 from lensport_exporter.lenses.published import Located, same_model
-from lensport_exporter.lenses.transports import Centering, JacobianLens
+from lensport_exporter.lenses.stored import StoredLens
+from lensport_exporter.lenses.transports import METHOD_NAMES, Centering, JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_schemas.manifest import LensOrigin
 
+Match = Literal["fingerprint", "name", "unchecked", "other"]
+_IDENTITY_TOLERANCE = 1e-2
 
-def adopt_lens(located: Located, loaded: LoadedModel, sites: list[int] | None) -> JacobianLens:
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """The model that a lens is put on. A bundle knows all this without its PyTorch model."""
+
+    name: str
+    depth: int
+    width: int
+    weights_fingerprint: str
+    files: dict[str, str]
+    prompter: Prompter
+
+    @classmethod
+    def of_model(cls, loaded: LoadedModel) -> Self:
+        source, structure = loaded.source, loaded.structure
+        identity = (source.weights_fingerprint, source.all_files)
+        return cls(source.name, structure.depth, structure.width, *identity, loaded.text.prompter)
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle) -> Self:
+        model, depth = bundle.manifest.model, bundle.manifest.sites[-1].order + 1
+        return cls(model.repo_id, depth, bundle.width, model.weights_fingerprint, model.hf_files, bundle.prompter)
+
+
+def adopt_lens(
+    located: Located, stored: StoredLens, host: Host, sites: list[int] | None = None, *, allow_other_model: bool = False
+) -> JacobianLens:
     """`sites` keeps only some of its blocks. The last block is always there, as the identity."""
-    stored, last, width = read_stored(located.path), loaded.structure.depth - 1, loaded.structure.width
-    _check_tensors(stored, width)
+    last = host.depth - 1
+    _check_tensors(stored, host.width)
     _check_depth(stored, last)
-    match = _model_match(stored, located, loaded)
-    if match == "unchecked" and sites is None and _ends_early(stored, last):
+    target = _target_block(stored, last)
+    match, notes = _model_match(stored, located, host, allow_other_model)
+    if match == "unchecked" and sites is None and _may_be_shallower(stored, last):
         end = max(stored.transports)
         raise LensportError(
             f"{stored.path} has blocks 0 to {end}, like the lens of a model of depth {end + 2}, and this model's "
@@ -31,29 +63,34 @@ def adopt_lens(located: Located, loaded: LoadedModel, sites: list[int] | None) -
     if absent := sorted(set(sites or []) - {*stored.transports, last}):
         raise LensportError(f"--sites names block {absent[0]}, which {stored.path} does not have")
     blocks = sorted(set(stored.transports if sites is None else sites) - {last})
-    transports = {block: stored.transports[block].numpy() for block in blocks} | {last: torch.eye(width).numpy()}
+    transports = {block: stored.transports[block].numpy() for block in blocks} | {last: torch.eye(host.width).numpy()}
     centering = None
     if stored.target_mean is not None:
         means = {block: stored.source_means[block].numpy() for block in blocks} | {last: stored.target_mean.numpy()}
         centering = Centering(means, means[last])
-    notes = list(stored.notes)
-    if match != "fingerprint":
-        named = f"names {stored.model_name}" if stored.model_name else "names no model"
-        notes.append(
-            f"The lens {'is listed for this model' if match == 'name' else named} and has no fingerprint, "
-            "so nothing proves that it was fitted on these weights."
-        )
+    notes = [*stored.notes, *notes, *_bos_notes(stored, host.prompter)]
+    if target < last and stored.description.target_block is None:
+        notes.append(f"J of block {target} is the identity, so the lens is taken to carry residuals to that block.")
     for text in notes:
         note(f"Warning: {text}")
-    report = stored.report
-    if report.fitting is not None:
-        report = msgspec.structs.replace(
-            report, fitting=msgspec.structs.replace(report.fitting, sites=list(transports))
-        )
-    origin = LensOrigin(
-        source=located.source, fingerprint=fingerprints.of_file(stored.path), model_match=match, notes=notes
+    report = msgspec.structs.replace(
+        stored.report,
+        method=METHOD_NAMES[stored.description.method],
+        fitting=stored.report.fitting and msgspec.structs.replace(stored.report.fitting, sites=list(transports)),
     )
-    return JacobianLens(transports, centering, stored.n_prompts, report, stored.prompts, origin)
+    origin = LensOrigin(
+        source=located.source,
+        fingerprint=fingerprints.of_file(stored.path),
+        model_match=match,
+        notes=notes,
+        stated=stored.stated,
+    )
+    description = msgspec.structs.replace(stored.description, target_block=target)
+    return JacobianLens(transports, centering, description, report, stored.prompts, origin)
+
+
+def is_identity(matrix: Tensor) -> bool:
+    return torch.allclose(matrix, torch.eye(len(matrix)), atol=_IDENTITY_TOLERANCE)
 
 
 def _check_tensors(stored: StoredLens, width: int) -> None:
@@ -74,10 +111,11 @@ def _check_tensors(stored: StoredLens, width: int) -> None:
 
 def _check_depth(stored: StoredLens, last: int) -> None:
     blocks, depth = sorted(stored.transports), f"this model's depth is {last + 1}"
+    if stored.depth not in (None, last + 1):
+        raise LensportError(f"{stored.path} is for a model of depth {stored.depth}, but {depth}")
     if blocks[0] < 0 or blocks[-1] > last:
         raise LensportError(f"{stored.path} has blocks {blocks[0]} to {blocks[-1]}, but {depth}")
-    final = stored.transports[blocks[-1]]
-    ends_in_identity = torch.allclose(final, torch.eye(len(final)), atol=1e-2)
+    ends_in_identity = is_identity(stored.transports[blocks[-1]])
     if blocks[-1] == last and not ends_in_identity:
         raise LensportError(
             f"{stored.path}: J of block {last} is not the identity, so it is a deeper model's, and {depth}"
@@ -88,22 +126,58 @@ def _check_depth(stored: StoredLens, last: int) -> None:
         raise LensportError(f"{stored.path} ends at block {blocks[-1]}, but {depth}")
 
 
-def _ends_early(stored: StoredLens, last: int) -> bool:
-    return sorted(stored.transports) == list(range(len(stored.transports))) and len(stored.transports) < last
+def _target_block(stored: StoredLens, last: int) -> int:
+    """As the file says, if its matrices agree. Where it says nothing, an identity before the last block shows it."""
+    said, highest = stored.description.target_block, max(set(stored.transports) - {last}, default=last)
+    if said is None:
+        shown = stored.description.method != "tuned" and highest < last and is_identity(stored.transports[highest])
+        return highest if shown else last
+    target = said if said >= 0 else last + 1 + said
+    if not 0 <= target <= last:
+        raise LensportError(f"{stored.path} targets block {said}, but this model's depth is {last + 1}")
+    if target < highest < last:
+        raise LensportError(f"{stored.path} targets block {target}, yet has a J for the later block {highest}")
+    if target in stored.transports and not is_identity(stored.transports[target]):
+        raise LensportError(f"{stored.path} targets block {target}, yet that block's J is not the identity")
+    return target
 
 
-def _model_match(
-    stored: StoredLens, located: Located, loaded: LoadedModel
-) -> Literal["fingerprint", "name", "unchecked"]:
-    source = loaded.source
-    pairs = [
-        (f, source.files[n]) for n, f in stored.model_files.items() if n.endswith(".safetensors") and n in source.files
-    ]
-    pairs += [(stored.weights_fingerprint, source.weights_fingerprint)] if stored.weights_fingerprint else []
-    if any(theirs != ours for theirs, ours in pairs):
-        raise LensportError(
-            f"{stored.path} was fitted on another model: {stored.model_name}'s weights are not {source.name}'s"
-        )
-    if pairs:
-        return "fingerprint"
-    return "name" if located.listed_for_model or same_model(stored.model_name or "", source.name) else "unchecked"
+def _may_be_shallower(stored: StoredLens, last: int) -> bool:
+    count, said = len(stored.transports), stored.description.target_block
+    return sorted(stored.transports) == list(range(count)) and count < last and (said is None or said < 0)
+
+
+def _model_match(stored: StoredLens, located: Located, host: Host, allow_other: bool) -> tuple[Match, list[str]]:
+    """A local folder may have any name, so only a Hub id can contradict the name in a file."""
+    name, theirs = stored.description.model_name, stored.description.weights_fingerprint
+    shared = [file for file in stored.model_files if file.endswith(".safetensors") and file in host.files]
+    agreements = [stored.model_files[file] == host.files[file] for file in shared]
+    agreements += [theirs == host.weights_fingerprint] if theirs else []
+    if agreements and all(agreements):
+        return "fingerprint", []
+    named = located.listed_for_model or same_model(name or "", host.name)
+    if agreements or (name and not named and (allow_other or "/" in host.name)):
+        cause = f"was fitted on another model: {name}'s weights are not {host.name}'s"
+        if not allow_other:
+            raise LensportError(f"{stored.path} {cause}; for a fine-tune of it, pass --allow-other-model")
+        return "other", [f"The lens {cause}."]
+    says = "is listed for this model" if named else f"names {name}, not {host.name}," if name else "names no model"
+    unproved = f"The lens {says} and has no fingerprint, so nothing proves that it was fitted on these weights."
+    return "name" if named else "unchecked", [unproved]
+
+
+def _bos_notes(stored: StoredLens, prompter: Prompter) -> list[str]:
+    """A bundle tokenizes in one way for all its lenses."""
+    bos, fitted, vocabulary = (
+        prompter.rules.template_tokens.get("bos_token"),
+        stored.description.add_bos,
+        prompter.vocabulary,
+    )
+    if bos is None or vocabulary.encode("", special_tokens=True)[:1] == [vocabulary.id_of(bos.encode())]:
+        return []
+    if fitted is None or fitted == (prompter.rules.added_bos_id is not None):
+        return []
+    how, flag = (
+        ("after a BOS, and this bundle adds none", "") if fitted else ("with no BOS, and this bundle adds one", "no-")
+    )
+    return [f"{stored.path.name} was fitted {how}, so its readouts may be off; `export --{flag}add-bos` matches it."]

@@ -9,12 +9,23 @@ import huggingface_hub
 import yaml
 
 from lensport.bundle import hub, layout
+from lensport.bundle.folder import read_manifest
 from lensport.errors import LensportError
+from lensport_exporter.lenses.pickled import TUNED_CONFIG, TUNED_WEIGHTS
 
 NEURONPEDIA = "neuronpedia/jacobian-lens"
-_SUFFIX = "_jacobian_lens.pt"
+# Neuronpedia's file names, by the kind of lens.
+_FILE_NAMES = {"jlens": r"(.+)_jacobian_lens(?:_n\d+)?\.pt", "jpp": r"(.+)_jpp_lens(?:_n\d+)?\.pt"}
 _ON_HUB = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^/:]+))?(?:[/:](?P<path>.+))?")
-_FOLDER_FILES = (layout.TRANSPORTS, layout.MANIFEST, layout.FIT_REPORT, layout.FIT_PROMPTS)
+_FOLDER_FILES = (
+    layout.TRANSPORTS,
+    layout.MANIFEST,
+    layout.FIT_REPORT,
+    layout.FIT_PROMPTS,
+    TUNED_WEIGHTS,
+    TUNED_CONFIG,
+    "lens.pt",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,17 +38,29 @@ class Located:
 
 
 def locate_lens(source: str, model: str) -> Located:
-    path = Path(source)
-    if path.is_dir() and (names := [p.relative_to(path).as_posix() for p in path.glob("*/jlens/*/*")]):
-        return Located(path / _choose(names, model, lambda name: path / name), path.resolve().name, True)
-    if path.exists():
-        return Located(path, path.resolve().name)
-    name, _, revision = source.partition("@")
+    """`BUNDLE#NAME` is one of a bundle's lenses. `:jpp` after `neuronpedia`, or a copy of it, asks for J++."""
+    bundle, _, name = source.rpartition("#")
+    if bundle and not Path(source).exists() and Path(bundle, layout.MANIFEST).is_file():
+        artifacts = {lens.name: lens.artifact for lens in read_manifest(Path(bundle))[0].lensport.lenses}
+        if name not in artifacts:
+            raise LensportError(f"{bundle} has no lens {name!r}, only {', '.join(artifacts) or 'an unnamed one'}")
+        return Located(Path(bundle, artifacts[name]), f"{Path(bundle).resolve().name}#{name}")
+    place = re.sub(r":jpp(?=$|@)", "", source)
+    kind, tag = ("jlens", "") if place == source else ("jpp", ":jpp")
+    path = Path(place)
+    if path.is_dir() and (
+        names := [p.relative_to(path).as_posix() for k in _FILE_NAMES for p in path.glob(f"*/{k}/*/*")]
+    ):
+        return Located(path / _choose(names, kind, model, lambda name: path / name), path.resolve().name + tag, True)
+    if Path(source).exists():
+        return Located(Path(source), Path(source).resolve().name)
+    name, _, revision = place.partition("@")
     if name == "neuronpedia":
         commit = hub.resolve_commit(NEURONPEDIA, revision or None)
-        names = hub.list_files(NEURONPEDIA, commit)
-        chosen = _choose(names, model, lambda name: _fetch(NEURONPEDIA, commit, name))
-        return Located(_fetch(NEURONPEDIA, commit, chosen), f"neuronpedia@{commit}", True)
+        chosen = _choose(
+            hub.list_files(NEURONPEDIA, commit), kind, model, lambda name: _fetch(NEURONPEDIA, commit, name)
+        )
+        return Located(_fetch(NEURONPEDIA, commit, chosen), f"neuronpedia{tag}@{commit}", True)
     remote = _ON_HUB.fullmatch(source)
     if remote is None or not (remote["revision"] or source.startswith("hf://")):
         raise LensportError(f"no lens at {source}; give a file, a folder, owner/repo@revision/path or neuronpedia")
@@ -65,14 +88,20 @@ def _fetch(repo: str, commit: str, name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repo, name, revision=commit))
 
 
-def _choose(names: list[str], model: str, fetch: Callable[[str], Path]) -> str:
-    """A lens's model is in the `config.yaml` beside it, or failing that, in its file name."""
-    matches = []
-    for name in sorted(name for name in names if name.endswith(_SUFFIX)):
+def _choose(names: list[str], kind: str, model: str, fetch: Callable[[str], Path]) -> str:
+    """A lens's model is in the nearest `config.yaml` of its model's folder, or failing that, in its file name.
+
+    Of several in one folder, the one with no count of prompts in its name is taken, or else the largest count.
+    """
+    by_folder = {}
+    for name in sorted(names, key=lambda name: (not re.search(r"_n\d+\.pt$", name), len(name), name)):
         folder, _, file = name.rpartition("/")
-        listed = _listed_model(fetch(f"{folder}/config.yaml")) if f"{folder}/config.yaml" in names else None
-        if same_model(listed or file.removesuffix(_SUFFIX), model):
-            matches.append(name)
+        if found := re.fullmatch(_FILE_NAMES[kind], file):
+            configs = [c for c in names if c.endswith("/config.yaml") and c.split("/")[0] == name.split("/")[0]]
+            configs.sort(key=lambda config: config != f"{folder}/config.yaml")
+            if same_model((_listed_model(fetch(configs[0])) if configs else None) or found[1], model):
+                by_folder[folder] = name
+    matches = sorted(by_folder.values())
     if not matches:
         raise LensportError(f"Neuronpedia has no lens for {model}; fit one with `lensport fit`")
     if len(matches) > 1:

@@ -5,17 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from lensport.bundle import layout
+from lensport.bundle.tensors import write_tensors
 from lensport_exporter import atomic
-from lensport_exporter.tensorfile import write_tensors
-from lensport_schemas.manifest import LensOrigin
+from lensport_schemas.manifest import LensMethod, LensOrigin
 from lensport_schemas.reports import FitReport
 
 Floats = NDArray[np.float32]
 CHECKPOINT = "checkpoint.safetensors"
+# As the protocol's manifest and reports name them.
+METHOD_NAMES: dict[LensMethod, str] = {
+    "jacobian": "average-input-output-jacobian",
+    "relevance": "average-relevance-jacobian",
+    "jpp": "weighted-expert-relevance-jacobians",
+    "tuned": "tuned-affine-translators",
+}
 UNKNOWN_FIT = FitReport(estimator_kind=None, corpus=None, fitting=None, skipped_prompts=[], split_half_convergence=None)
 
 
@@ -31,13 +39,32 @@ class FitPrompt:
     token_ids: list[int]
 
 
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known of how a lens was made. `target_block` None is the last, and a negative one counts from the end."""
+
+    method: LensMethod = "jacobian"
+    target_block: int | None = None
+    n_prompts: int | None = None
+    add_bos: bool | None = None
+    model_name: str | None = None
+    weights_fingerprint: str | None = None
+    tuned_on: list[str] = []
+
+
+class Header(msgspec.Struct, frozen=True):
+    """The metadata of `transports.safetensors`, whose tensors are numbered by their place in `blocks`."""
+
+    blocks: list[int]
+    description: Description
+
+
 @dataclass(frozen=True, slots=True)
 class JacobianLens:
     """`transports` maps a block to J `[out, in]`, in ascending order. The last block's is the identity."""
 
     transports: dict[int, Floats]
     centering: Centering | None
-    n_prompts: int | None
+    description: Description
     report: FitReport
     prompts: list[FitPrompt]
     origin: LensOrigin
@@ -57,7 +84,7 @@ class JacobianLens:
 def last_site_only(depth: int, width: int) -> JacobianLens:
     """The lens that needs no fit: enough to prove a model's export before a fit is paid for."""
     origin = LensOrigin(source="none", fingerprint=None, model_match="fingerprint", notes=[])
-    return JacobianLens({depth - 1: np.eye(width, dtype=np.float32)}, None, 0, UNKNOWN_FIT, [], origin)
+    return JacobianLens({depth - 1: np.eye(width, dtype=np.float32)}, None, Description(), UNKNOWN_FIT, [], origin)
 
 
 def write_lens(folder: Path, lens: JacobianLens) -> None:
@@ -66,7 +93,7 @@ def write_lens(folder: Path, lens: JacobianLens) -> None:
         tensors |= {layout.source_mean_key(i): lens.centering.source_means[b] for i, b in enumerate(lens.blocks)}
         tensors[layout.TARGET_MEAN_KEY] = lens.centering.target_mean
     with atomic.replacing(folder / layout.TRANSPORTS) as file:
-        write_tensors(file, tensors)
+        write_tensors(file, tensors, msgspec.json.encode(Header(lens.blocks, lens.description)).decode())
     with atomic.replacing(folder / layout.FIT_PROMPTS) as file:
         for prompt in lens.prompts:
             file.write(json.dumps({"text": prompt.text, "token_ids": prompt.token_ids}).encode() + b"\n")

@@ -52,14 +52,7 @@ class Source:
 
     @property
     def license(self) -> Any:
-        """A name, a list of them, or None."""
-        try:
-            found = huggingface_hub.ModelCard((self.folder / "README.md").read_text("utf-8-sig"), True).data.get(
-                "license"
-            )
-        except (OSError, ValueError, yaml.YAMLError):
-            found = None
-        return found or (self.base and self.base.license)
+        return license_in(self.folder) or (self.base and self.base.license)
 
     @contextmanager
     def hashed_files(self) -> Iterator[Path]:
@@ -69,6 +62,14 @@ class Source:
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).symlink_to(self.folder / name)
             yield Path(folder)
+
+
+def license_in(folder: Path) -> Any:
+    """From the folder's model card: a name, a list of them, or None."""
+    try:
+        return huggingface_hub.ModelCard((folder / "README.md").read_text("utf-8-sig"), True).data.get("license")
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
 
 
 def pin(model: str, revision: str | None, base_revision: str | None = None) -> Source:

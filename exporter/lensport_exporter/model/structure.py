@@ -117,7 +117,8 @@ def _inspect(model: Any, rows: int) -> ModelStructure:
             routers = (
                 m for m in parent.modules() if m in linears and len(linears[m].weight) == len(experts[sibling].down)
             )
-            linears |= {module: replace(linears[module], routes=True) for module in itertools.islice(routers, 1)}
+            gates = [m for m in parent.children() if m in linears and len(linears[m].weight) == 1]
+            linears |= {m: replace(linears[m], routes=True) for m in (*itertools.islice(routers, 1), *gates)}
     return ModelStructure(
         model, blocks, linears, norms, activations, attention, recurrent, experts, head, context, limitations
     )

@@ -7,7 +7,7 @@ import jinja2
 import transformers
 
 from lensport.bundle import layout
-from lensport.errors import LensportError, first_line
+from lensport.errors import first_line
 from lensport.text.prompts import Prompter
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.model.source import Source, read_json
@@ -28,7 +28,7 @@ class Text:
 
 
 def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
-    """An adapter's own tokenizer is used if it has one."""
+    """An adapter's own tokenizer is used if it has one. `add_bos` does nothing where there is no BOS."""
     if source.base is not None and not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(source.files):
         source = source.base
     try:
@@ -40,8 +40,6 @@ def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
         raise UnsupportedModel(f"it has no tokenizer that `tokenizers` can run: {first_line(error)}") from error
     if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
         raise UnsupportedModel("it has no tokenizer files")
-    if add_bos and tokenizer.bos_token_id is None:
-        raise LensportError("--add-bos was given, but this model's tokenizer has no BOS token")
     backend.no_truncation()
     backend.no_padding()
     if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in source.files:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
+from lensport.bundle.tensors import write_tensors
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
-from lensport_exporter.tensorfile import write_tensors
 from lensport_exporter.validation.check import rounded
 from lensport_exporter.validation.reference import Reference
 from lensport_schemas.messages import TopToken

@@ -18,7 +18,7 @@ _FLOOR, _RMS_FLOOR = 2e-3, 1e-3
 # Two roundings of one computation differ by up to twice the noise, and other text may be noisier than the probe.
 _MARGIN = 8
 # A 16-bit error is the sum of many roundings, so it varies less. A mean over hundreds of logits varies least.
-_HALF_MARGIN, _RMS_MARGIN = 4, 3
+_HALF_MARGIN, _HALF_RMS_MARGIN = 4, 3
 # Past this, the replay's tolerance would let through a graph that is slightly wrong.
 _MOST_RMS_NOISE = 0.1
 _NOTABLE_RMS_NOISE = 0.04
@@ -48,7 +48,7 @@ def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference)
     dtype, quantize = reference.storage.dtype, reference.storage.quantize
     single = _errors(loaded, lens, reference, reference.exact, "float32")
     checks = [_checked("float32_noise", single, "this model is too sensitive to rounding to be validated")]
-    exact = _tolerances(single, _MARGIN, Tolerances(_FLOOR, _RMS_FLOOR, _FLOOR))
+    exact = _tolerances(single, _MARGIN, _MARGIN, Tolerances(_FLOOR, _RMS_FLOOR, _FLOOR))
     if reference.rounded is None or reference.rounded_alone is None:
         return Noise(exact, exact, checks, [])
     if dtype == "float16" and reference.half_peak > _FLOAT16_MAX:
@@ -61,7 +61,7 @@ def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference)
     checks.append(_checked(f"{kind}_agreement", alone, remedy, largest_value=reference.half_peak))
     moved = f"Computing in {kind} moves this model's logits by {rounded.rms:.2g} standard deviations on average."
     notes = [moved] if rounded.rms > _NOTABLE_RMS_NOISE else []
-    return Noise(exact, _tolerances(rounded, _HALF_MARGIN, exact), checks, notes)
+    return Noise(exact, _tolerances(rounded, _HALF_MARGIN, _HALF_RMS_MARGIN, exact), checks, notes)
 
 
 def _errors(
@@ -88,9 +88,9 @@ def _checked(name: str, errors: Tolerances, remedy: str, **context: float) -> Ch
     return check(name, _MOST_RMS_NOISE, {"rms_logit_error": errors.rms}, **measured, **context)
 
 
-def _tolerances(errors: Tolerances, margin: float, floor: Tolerances) -> Tolerances:
+def _tolerances(errors: Tolerances, margin: float, rms_margin: float, floor: Tolerances) -> Tolerances:
     return Tolerances(
         logits=rounded(max(floor.logits, margin * errors.logits), 2),
-        rms=rounded(max(floor.rms, _RMS_MARGIN * errors.rms), 2),
+        rms=rounded(max(floor.rms, rms_margin * errors.rms), 2),
         residuals=rounded(max(floor.residuals, margin * errors.residuals), 2),
     )

@@ -28,7 +28,7 @@ from lensport_exporter.validation.reference import run_reference
 from lensport_exporter.validation.shift import quantization_shift
 from lensport_schemas.reports import Check, Golden, GoldenCase, Validation
 
-_SLOTS = 3
+REPLAY_SLOTS = 3
 
 
 class Validator:
@@ -79,14 +79,14 @@ class Validator:
     def _cpu_checks(self, bundle: Bundle, device: Device, lens: JacobianLens, noise: Noise) -> list[Check]:
         """Of the decoder that a CPU serves with, and of the portable one if that is another."""
         reference, frugal = self.reference, Loader(bundle, device, low_memory=True)
-        size = (_SLOTS, len(reference.token_ids))
+        size = (REPLAY_SLOTS, len(reference.token_ids))
         runner = ModelRunner(frugal.portable(*size), bundle)
         # Besides float16's, the portable decoder rounds only the inputs of 8-bit experts, which have no other kernel.
         rounds = self._dtype == "float16" or (self._quantize == "int8" and self._loaded.structure.experts)
         exact, checks = noise.stored if rounds else noise.exact, []
         if bundle.manifest.lensport.fused:
             checks.append(other_decoder_parity("portable_parity", runner, lens, reference, exact.residuals))
-            checks.append(_replay_check("portable_replay", runner, bundle, bundle.golden.cases[:1]))
+            checks.append(replay_check("portable_replay", runner, bundle, bundle.golden.cases[:1]))
             del runner
             # The kernels that serve quantized weights run only on a packed copy of them.
             runner = ModelRunner((Loader(bundle, device) if self._quantize else frugal).for_cpu(*size), bundle)
@@ -94,15 +94,15 @@ class Validator:
         return [
             *decoder_parity(runner, lens, reference, exact.residuals),
             logit_parity(runner, frugal.dense_readout(), self._loaded, lens, reference, exact.logits),
-            _replay_check("golden_replay", runner, bundle, bundle.golden.cases),
+            replay_check("golden_replay", runner, bundle, bundle.golden.cases),
             *checks,
         ]
 
     def _gpu_checks(self, bundle: Bundle, device: Device, lens: JacobianLens, noise: Noise) -> list[Check]:
-        runner = ModelRunner(EmulatingLoader(bundle, device).fused(_SLOTS, len(self.reference.token_ids)), bundle)
+        runner = ModelRunner(EmulatingLoader(bundle, device).fused(REPLAY_SLOTS, len(self.reference.token_ids)), bundle)
         return [
             other_decoder_parity("gpu_graphs_parity", runner, lens, self.reference, noise.stored.residuals),
-            _replay_check("gpu_graphs_replay", runner, bundle, bundle.golden.cases[:1]),
+            replay_check("gpu_graphs_replay", runner, bundle, bundle.golden.cases[:1]),
         ]
 
     def _limitations(self, bundle: Bundle, lens: JacobianLens) -> list[str]:
@@ -130,8 +130,8 @@ class Validator:
         return found
 
 
-def _replay_check(name: str, runner: ModelRunner, bundle: Bundle, cases: list[GoldenCase]) -> Check:
-    results = [result for case in cases for result in replay(runner, bundle, case, _SLOTS)]
+def replay_check(name: str, runner: ModelRunner, bundle: Bundle, cases: list[GoldenCase]) -> Check:
+    results = [result for case in cases for result in replay(runner, bundle, case, REPLAY_SLOTS)]
     for result in results:
         if fault := result.fault(bundle.golden):
             raise LensportError(f"the export disagrees with PyTorch, so no bundle was kept: in {name}, {fault}")

@@ -10,20 +10,22 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import Buffer, Floats, Ints
 
-EDIT_ROWS = 7
+# Where each part of an edit starts among its rows. The decoders of format 1 take only the rows before `CONSTANT`.
+OWN, TWIN, WRITE, PUSH, CONSTANT, DROP, EDIT_ROWS = 0, 2, 4, 6, 7, 8, 9
 
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """`h + (A h + B twin)^T W + norm(h) u` at one site, where `twin` is the same token's residual in an unedited pass.
+    """`h - d * h + (A h + B twin)^T W + norm(h) u + c` at one site. `twin` is the same token's unedited residual.
 
-    `positions` are absolute; None means all but 0.
+    `positions` are absolute and ascend; None means all but 0. With `constants`, each position has its own c.
     """
 
     site: int
-    vectors: Floats  # [7, width]: A, B and W of two rows each, then u
+    vectors: Floats  # [7 or 9, width]: A, B and W of two rows each, then u, c and d
     positions: Ints | None
     needs_twin: bool
+    constants: Floats | None = None  # [positions, width]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,15 +74,20 @@ def edit_inputs(feeds: Sequence[Feed], sites: int, width: int) -> dict[str, NDAr
     tokens = sum(len(feed.token_ids) for feed in feeds)
     index = np.zeros((max(counts.values(), default=0), sites, tokens), np.int64)
     twins = np.arange(tokens, dtype=np.int64)
-    vectors = [np.zeros((EDIT_ROWS, width), np.float32)]
+    rows = max((len(edit.vectors) for feed in feeds for edit in feed.edits), default=CONSTANT)
+    vectors = [np.zeros((rows, width), np.float32)]
     offset = 0
     for feed in feeds:
         own, rounds = slice(offset, offset + len(feed.token_ids)), Counter[int]()
         positions = np.arange(feed.start, feed.end)
         for edit in feed.edits:
             where = positions > 0 if edit.positions is None else np.isin(positions, edit.positions)
-            index[rounds[edit.site], edit.site, own] = where * len(vectors)
-            vectors.append(edit.vectors)
+            copies = np.zeros((1 if edit.constants is None else where.sum(), rows, width), np.float32)
+            copies[:, : len(edit.vectors)] = edit.vectors
+            if edit.constants is not None and edit.positions is not None:
+                copies[:, CONSTANT] = edit.constants[np.searchsorted(edit.positions, positions[where])]
+            index[rounds[edit.site], edit.site, own][where] = len(vectors) + np.arange(len(copies))
+            vectors.extend(copies)
             rounds[edit.site] += 1
         if any(edit.needs_twin for edit in feed.edits):
             twins[own] += len(feed.token_ids)

@@ -80,16 +80,19 @@ class Device:
         low_memory: bool = False,
         capture: bool = False,
         packed: bool = True,
+        widens: bool = False,
     ) -> Session:
         """`shared` initializers replace the graph's own.
 
         On the CPU, a `packed` session keeps a private copy of each product's weights, in the order that is quickest.
-        A `low_memory` one keeps no copy at all, and widens a 16-bit weight each time that it is used.
+        A `low_memory` one keeps no copy at all. If it `widens` 16-bit weights, it does so each time that one is used.
         """
         options, capture = self.session_options(), capture and self.name == "cuda"
         options.add_session_config_entry("session.disable_prepacking", "0" if packed and not low_memory else "1")
-        if low_memory:
+        if low_memory and widens:
+            # Nodes then run in the file's order. A fused one would come last, after every weight had been widened.
             options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED
+            options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for name, value in shared.items():
             options.add_initializer(name, value)
         try:

@@ -2,16 +2,17 @@
 
 `screen` is one product, and says which rows it can't vouch for. `precise` is three, and gives the whole vocabulary
 nearly as float32 would: it serves pins, log-probabilities and those rows. `sampler` draws from either's scores.
+Only a draw with a `top_p`, which needs the vocabulary sorted, is made on the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.buffers import FLOAT, INT, Buffer, equal_parts, power_of_two, round_up
+from lensport.backend.buffers import FLOAT, INT, Buffer, Floats, equal_parts, power_of_two, round_up
 from lensport.backend.memory import Memory
 from lensport.backend.readout import JointQuery, Query, Reading, ScreenCounts, concatenated, read_in_groups, top_only
 from lensport.backend.sampling import uniform_table
@@ -33,7 +34,17 @@ class HalfSessions:
 class HalfReadout:
     """Shapes are rounded up to a few sizes, so that their CUDA graphs are used again."""
 
-    def __init__(self, memory: Memory, sessions: HalfSessions, vocabulary: int, width: int, max_logits: int) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        sessions: HalfSessions,
+        vocabulary: int,
+        width: int,
+        max_logits: int,
+        finish: Callable[[Floats], Floats],
+    ) -> None:
+        """`finish` turns scores into logits."""
+        self._memory, self._finish = memory, finish
         self.counts = ScreenCounts()
         self._sessions, self._vocabulary, self._width, self._max_logits = sessions, vocabulary, width, max_logits
         self._scores = memory.zeros((_bucket(max(1, max_logits // vocabulary)), vocabulary), FLOAT)
@@ -104,7 +115,11 @@ class HalfReadout:
                 {name: outputs[name] for name in draw_specs},
                 replay=replay,
             )
-        return _reading_of(self._outputs.download(outputs), joint)
+        reading, doubtful = _reading_of(self._outputs.download(outputs), joint)
+        for row, draw in joint.draws.items():
+            if draw.top_p < 1:
+                reading.ids[row, 0] = draw.on_host(self._finish(self._memory.read(scores.rows(row, 1))[0]))
+        return reading, doubtful
 
     def _sizes(self, joint: JointQuery) -> tuple[int, int]:
         """k, and how many candidates are rescored."""

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def return_freed_memory() -> None:
@@ -14,6 +14,11 @@ def keep_freed_memory() -> None:
     """For a loop that frees and takes the same large tensors again, and would pay a page fault for each page."""
     _call("mallopt", _M_MMAP_THRESHOLD, 2**25)
     _call("mallopt", _M_TRIM_THRESHOLD, 2**29)
+
+
+def share_arenas() -> None:
+    """Each thread would get an arena of its own, which keeps the most that the thread ever used."""
+    _call("mallopt", _M_ARENA_MAX, 2)
 
 
 def _call(name: str, *arguments: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lensport.backend.buffers import Floats
 from lensport.backend.decoder import Decoder
 from lensport.backend.dense_readout import DenseReadout
 from lensport.backend.device import Device, Provider
@@ -100,7 +101,7 @@ class Loader:
         return Backend(
             device=self._device,
             decoder=PortableDecoder(memory, session, cache, bundle, self._sizes.tokens + size.slots),
-            projector=BuiltInProjector(len(bundle.sites)),
+            projector=BuiltInProjector(len(bundle.sites), self._projector() if len(bundle.lenses) > 1 else None),
             readout=self._float32_readout(layout.READOUT),
             cache_size=size,
             step_sizes=self._sizes,
@@ -140,7 +141,9 @@ class Loader:
 
     def half_readout(self) -> HalfReadout:
         sessions = HalfSessions(*(self.session(name, capture=True) for name in layout.HALF_READOUT))
-        return HalfReadout(self._device.memory, sessions, self._vocabulary, self._bundle.width, self._gpu_logits)
+        return HalfReadout(
+            self._device.memory, sessions, self._vocabulary, self._bundle.width, self._gpu_logits, self._logits_of
+        )
 
     def checked_half_readout(self) -> HalfReadout:
         readout = self.half_readout()
@@ -155,11 +158,12 @@ class Loader:
 
     def session(self, name: str, *, low_memory: bool = False, **options: bool) -> Session:
         path = self._bundle.folder / name
-        return self._device.session(path, self._shared, low_memory=low_memory or self._low_memory, **options)
+        low_memory, widens = low_memory or self._low_memory, self._build.dtype != "float32"
+        return self._device.session(path, self._shared, low_memory=low_memory, widens=widens, **options)
 
     def _fused(self, graphs: FusedGraphs, sessions: FusedSessions, readout: Readout, size: CacheSize) -> Backend:
         bundle, memory, sites = self._bundle, self._device.memory, len(self._bundle.sites)
-        projector = GraphProjector(memory, self.session(layout.PROJECTION, capture=True), bundle.transports, sites)
+        projector = self._projector(capture=True)
         max_tokens = self._sizes.tokens + size.slots
         if (free := memory.free_bytes()) is not None:
             # A step's vectors, and as much again twice for what the decoder and the projection hold meanwhile.
@@ -178,6 +182,16 @@ class Loader:
             path=path if free is None else f"{path} ({size.nbytes(graphs.states) / 1e9:.1f} GB), {graphs_note}",
             fused=True,
             screening=self._screening,
+        )
+
+    def _logits_of(self, scores: Floats) -> Floats:
+        """The head's scale and soft cap. Tokens that don't exist stay at minus infinity."""
+        logits, cap = scores * self._build.logit_scale, self._build.logit_softcap
+        return logits if cap is None else np.where(np.isfinite(logits), cap * np.tanh(logits / cap), logits)
+
+    def _projector(self, *, capture: bool = False) -> GraphProjector:
+        return GraphProjector(
+            self._device.memory, self.session(layout.PROJECTION, capture=capture), self._bundle.lenses
         )
 
     def _float32_readout(self, dense_graph: str) -> Readout:

@@ -27,7 +27,7 @@ class Query:
 
     @property
     def needs_all_logits(self) -> bool:
-        return bool(self.pinned_ids) or self.normalize
+        return bool(self.pinned_ids) or self.normalize or (self.draw is not None and self.draw.top_p < 1)
 
     @property
     def pin_class(self) -> int:

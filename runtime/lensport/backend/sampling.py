@@ -19,9 +19,11 @@ class Draw:
     temperature: float
     seed: int
     index: int
+    top_p: float = 1.0
 
     def on_host(self, logits: NDArray[np.float32]) -> int:
         bits = np.random.PCG64(self.seed).advance(self.index * len(logits))
+        logits = logits if self.top_p >= 1 else _nucleus(logits, self.temperature, self.top_p)
         return sample(logits, self.temperature, np.random.Generator(bits))
 
     def offsets(self) -> NDArray[np.int64]:
@@ -37,6 +39,16 @@ def sample(logits: NDArray[np.floating[Any]], temperature: float, generator: np.
     with np.errstate(over="ignore", invalid="ignore"):
         scaled = (logits.astype(np.float64) - logits.max()) / temperature
     return int(np.argmax(scaled + generator.gumbel(size=len(logits))))
+
+
+def _nucleus(logits: NDArray[np.float32], temperature: float, top_p: float) -> NDArray[np.float32]:
+    """Minus infinity for all but the fewest best tokens whose probabilities, at this temperature, add up to `top_p`."""
+    order = np.argsort(-logits, kind="stable")
+    with np.errstate(over="ignore", invalid="ignore"):
+        totals = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature).cumsum()
+    kept = logits.copy()
+    kept[order[1 + np.searchsorted(totals, top_p * totals[-1]) :]] = -np.inf
+    return kept
 
 
 def uniform_table(vocabulary: int) -> NDArray[np.float64]:

@@ -10,6 +10,7 @@ import msgspec
 
 from lensport.bundle import fingerprints, layout
 from lensport.bundle.held import HeldFiles
+from lensport.bundle.lenses import BundleLens, listed_lenses
 from lensport.bundle.tensors import TensorFile
 from lensport.errors import BadBundle, LensportError, brief
 from lensport.text.prompts import Prompter
@@ -52,8 +53,12 @@ class Bundle:
         return [self._tensors(name) for name in names]
 
     @cached_property
-    def transports(self) -> TensorFile:
-        return self._tensors(layout.TRANSPORTS)
+    def lenses(self) -> list[BundleLens]:
+        blocks = [site.order for site in self.manifest.sites]
+        return [
+            BundleLens(lens, [blocks.index(block) for block in lens.blocks], self._tensors(lens.artifact))
+            for lens in listed_lenses(self.manifest)
+        ]
 
     @cached_property
     def golden(self) -> Golden:
@@ -74,7 +79,7 @@ class Bundle:
 
 def open_bundle(source: str | PathLike[str], *, revision: str | None = None, digest: str | None = None) -> Bundle:
     """`source` is a folder or a Hub `repo@revision`. `revision` pins the model's commit, `digest` the bundle."""
-    folder = _locate(str(source))
+    folder = locate(str(source))
     manifest, found = read_manifest(folder)
     if digest is not None and digest.lower().removeprefix("sha256:") != found.removeprefix("sha256:"):
         raise BadBundle(f"{folder} has digest {found}, not the pinned {brief(digest)}")
@@ -100,7 +105,7 @@ def read_manifest(folder: Path) -> tuple[Manifest, str]:
         raise BadBundle(f"{path} is not a lensport manifest: {error}") from error
 
 
-def _locate(source: str) -> Path:
+def locate(source: str, *, manifest_only: bool = False) -> Path:
     if Path(source).is_dir():
         return Path(source)
     remote = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)@(\S+)", source)
@@ -108,7 +113,8 @@ def _locate(source: str) -> Path:
         raise LensportError(f"no bundle at {source}; give a folder from `lensport export`, or owner/repo@revision")
     from lensport.bundle import hub
 
-    return hub.download_bundle(remote[1], remote[2], lambda folder: list(read_manifest(folder)[0].lensport.files))
+    names = None if manifest_only else lambda folder: list(read_manifest(folder)[0].lensport.files)
+    return hub.download_bundle(remote[1], remote[2], names)
 
 
 def _refuse_newer(path: Path, data: bytes) -> None:
@@ -124,7 +130,9 @@ def _refuse_newer(path: Path, data: bytes) -> None:
 
 def _checked_files(folder: Path, manifest: Manifest) -> HeldFiles:
     files = manifest.lensport.files
-    for name in (*layout.REQUIRED, *([layout.SCREEN_WEIGHTS] if layout.SCREEN in files else [])):
+    artifacts = [lens.artifact for lens in manifest.lensport.lenses]
+    further = [layout.PROJECTION] * (len(artifacts) > 1)
+    for name in (*layout.REQUIRED, *artifacts, *further, *([layout.SCREEN_WEIGHTS] if layout.SCREEN in files else [])):
         if name not in files:
             raise BadBundle(f"{folder / layout.MANIFEST} does not list {name}")
     for name, info in files.items():

@@ -14,7 +14,7 @@ from lensport.errors import LensportError, first_line
 
 
 @contextmanager
-def hub_errors(repo: str) -> Iterator[None]:
+def hub_errors(repo: str, action: str = "get {} from") -> Iterator[None]:
     """Turn the Hub client's failures into one line each."""
     try:
         yield
@@ -27,7 +27,7 @@ def hub_errors(repo: str) -> Iterator[None]:
     except errors.RepositoryNotFoundError as error:
         raise LensportError(f"no folder or Hub repository {repo}; a private one needs HF_TOKEN") from error
     except (OSError, httpx2.HTTPError, errors.EntryNotFoundError, errors.RevisionResolutionError) as error:
-        raise LensportError(f"could not get {repo} from the Hub: {first_line(error)}") from error
+        raise LensportError(f"could not {action.format(repo)} the Hub: {first_line(error)}") from error
 
 
 def resolve_commit(repo: str, revision: str | None) -> str:
@@ -36,8 +36,8 @@ def resolve_commit(repo: str, revision: str | None) -> str:
         return str(huggingface_hub.resolve_revision(repo, revision=revision).resolved)
 
 
-def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[str]]) -> Path:
-    """A bundle's folder, fetched once. `read_names` lists the files of a folder's manifest, which is fetched first."""
+def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[str]] | None) -> Path:
+    """A bundle's folder, fetched once. Its manifest comes first, and then any files that `read_names` finds in it."""
     commit = resolve_commit(repo, revision)
     folder = Path(constants.HF_HOME) / "lensport" / repo.replace("/", "--") / commit
     complete = folder / ".complete"
@@ -48,9 +48,26 @@ def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[
                 huggingface_hub.repo_info(repo, revision=commit)
                 raise LensportError(f"{repo} is not a bundle; if it is a model, run: lensport export {repo} --out DIR")
             fetch(allow_patterns=[layout.MANIFEST, layout.DIGEST])
+            if read_names is None:
+                return folder
             fetch(allow_patterns=read_names(folder))
         complete.touch()
     return folder
+
+
+def upload_bundle(folder: Path, names: list[str], repo: str, branch: str | None, *, private: bool) -> str:
+    """Gives the commit. A repository that holds anything but a bundle, such as the model itself, is left alone."""
+    with hub_errors(repo, "push {} to"):
+        huggingface_hub.create_repo(repo, private=private, exist_ok=True)
+        present = set(huggingface_hub.list_repo_files(repo, revision=branch)) - {".gitattributes", layout.MODEL_CARD}
+        if present and layout.MANIFEST not in present:
+            raise LensportError(f"{repo} holds {min(present)} and no bundle; choose another repository")
+        files = [
+            huggingface_hub.CommitOperationAdd(name, folder / name) for name in (*names, layout.MANIFEST, layout.DIGEST)
+        ]
+        return str(
+            huggingface_hub.create_commit(repo, files, commit_message="Upload a lensport bundle", revision=branch).oid
+        )
 
 
 def list_files(repo: str, commit: str) -> list[str]:

@@ -46,13 +46,18 @@ def decoder_weights(shard: int) -> str:
     return f"decoder-{shard:03d}.safetensors" if shard else DECODER_WEIGHTS
 
 
+def lens_folder(number: int) -> str:
+    """Of every lens but the first, number 0, whose files lie at the top."""
+    return f"lenses/{number:03d}"
+
+
 def fused_decoder(variant: FusedVariant, dtype: str) -> str:
     """`dtype` is that of its products."""
     return f"fused-{variant}.{dtype}.onnx"
 
 
 def transport_key(site: int) -> str:
-    """Numbered by index in the manifest's `sites`, which is the block's only when every block is a site."""
+    """Numbered by index in the lens's own blocks, which is the block's only when every block is a site."""
     return f"transport.{site:04d}"
 
 

@@ -1,8 +1,24 @@
-"""Sites as people type them on a command line."""
+"""Sites as people write them, on a command line or in Python."""
 
 import re
+from collections.abc import Iterable
+from numbers import Integral
 
-from lensport.errors import LensportError, brief
+from lensport.errors import InvalidRequest, UnsupportedSite, brief
+
+Site = int | str
+Sites = Site | Iterable[Site]
+
+
+def blocks_of(sites: Sites) -> list[int]:
+    """In the order given, from numbers, ranges, and texts that `parse_blocks` takes."""
+    if isinstance(sites, str):
+        return parse_blocks(sites) if sites else []
+    if isinstance(sites, Iterable):
+        return [block for each in sites for block in blocks_of(each)]
+    if isinstance(sites, bool) or not isinstance(sites, Integral):
+        raise InvalidRequest(f"a site is a block's number or name, not {brief(sites)}")
+    return [int(sites)]
 
 
 def parse_blocks(text: str) -> list[int]:
@@ -11,6 +27,6 @@ def parse_blocks(text: str) -> list[int]:
     for part in text.split(","):
         found = re.fullmatch(r"(?:block\.)?(\d{1,4})(?:\.post)?(?:-(\d{1,4}))?", part.strip(), re.ASCII)
         if found is None or int(found[2] or found[1]) < int(found[1]):
-            raise LensportError(f"sites are written like 0,4-6 or block.004.post, not {brief(part)}")
+            raise UnsupportedSite(f"sites are written like 0,4-6 or block.004.post, not {brief(part)}")
         blocks.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return sorted(blocks)

@@ -1,10 +1,11 @@
-"""A safetensors file as read-only arrays over one memory map, with each tensor's place in the file.
+"""safetensors: read as arrays over one memory map, with each tensor's place in the file, and written one at a time.
 
 The safetensors library copies what it reads and hides the offsets, and ONNX external data needs both kept.
 """
 
 import json
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +26,8 @@ DTYPES = {
     "U8": "u1",
     "BOOL": "?",
 }
+_ALIGNMENT = 64
+_DTYPE_NAMES = {np.dtype(code): name for name, code in DTYPES.items()}
 STORED: dict[str, np.dtype[Any]] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": BFLOAT16}
 
 
@@ -44,10 +47,27 @@ class Extent:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """A tensor that is computed only when its turn comes, so a model's weights are never all copied."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    compute: Callable[[], NDArray[Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return Extent(self.dtype, self.shape, 0).size
+
+
 class TensorFile:
-    def __init__(self, path: Path, opened: BinaryIO | None = None) -> None:
+    def __init__(self, path: Path, opened: BinaryIO | bytearray | None = None) -> None:
         self.path = path
-        self._bytes = np.memmap(opened or path, np.uint8, "r")
+        self._bytes = (
+            np.frombuffer(opened, np.uint8)
+            if isinstance(opened, bytearray)
+            else np.memmap(opened or path, np.uint8, "r")
+        )
         start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
         header = json.loads(self._bytes[8:start].tobytes())
         self.metadata: dict[str, str] = header.pop("__metadata__", {})
@@ -66,3 +86,23 @@ class TensorFile:
         if all(self.extents[name].offset == first.offset + index * first.size for index, name in enumerate(names)):
             return np.ndarray((len(names), *first.shape), first.dtype, self._bytes, first.offset)
         return np.stack([self[name] for name in names])
+
+
+def write_tensors(file: BinaryIO, tensors: Mapping[str, NDArray[Any] | Deferred], note: str | None = None) -> None:
+    """Aligned for memory mapping, and always to the same bytes. `note` is stored as the metadata entry `lensport`."""
+    sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
+    # The format allows no gaps, so tensors whose size would misalign the next one go last.
+    order = sorted(tensors, key=lambda name: (sizes[name] % _ALIGNMENT > 0, -tensors[name].dtype.itemsize))
+    header: dict[str, Any] = {} if note is None else {"__metadata__": {"lensport": note}}
+    offset = 0
+    for name in order:
+        kind, span = _DTYPE_NAMES[tensors[name].dtype], [offset, offset + sizes[name]]
+        header[name] = {"dtype": kind, "shape": tensors[name].shape, "data_offsets": span}
+        offset += sizes[name]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in order:
+        tensor = tensors[name]
+        array = tensor.compute() if isinstance(tensor, Deferred) else tensor
+        file.write(np.ascontiguousarray(array, tensor.dtype).reshape(-1).view(np.uint8).data)

@@ -3,14 +3,19 @@
 import io
 import os
 import sys
+import warnings
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from lensport.cli.analyze import AnalyzeCommand, analyze
+from lensport.cli.bundles import inspect, push
 from lensport.cli.checks import check, verify
+from lensport.cli.compare import compare
+from lensport.cli.decompose import decompose
 from lensport.cli.evaluate import evaluate
+from lensport.cli.scan import ScanCommand, scan
 from lensport.cli.serve import serve
 from lensport.errors import LensportError
 from lensport.terminal import note
@@ -20,7 +25,7 @@ def create_cli() -> typer.Typer:
     # Rich's help gives a flag a type, as if it took a value, and cuts long names short.
     cli = typer.Typer(
         rich_markup_mode=None,
-        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
         callback=_root,
         invoke_without_command=True,
@@ -29,9 +34,10 @@ def create_cli() -> typer.Typer:
         cli.command(entry.name)(entry.load())
     cli.command()(serve)
     cli.command(cls=AnalyzeCommand)(analyze)
-    cli.command()(verify)
+    cli.command(cls=ScanCommand)(scan)
     cli.command("eval")(evaluate)
-    cli.command()(check)
+    for command in (compare, decompose, inspect, push, verify, check):
+        cli.command()(command)
     return cli
 
 
@@ -43,7 +49,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(create_cli()(prog_name="lensport", standalone_mode=False))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            sys.exit(create_cli()(prog_name="lensport", standalone_mode=False))
     except (LensportError, OSError, MemoryError) as error:
         note(f"lensport: {str(error) or 'out of memory'}")
         sys.exit(1)

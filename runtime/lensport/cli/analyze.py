@@ -1,7 +1,7 @@
 """`lensport analyze`"""
 
 import os
-import sys
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,13 +10,26 @@ from rich.console import Console
 from typer.core import TyperCommand
 
 import lensport
-from lensport.bundle.sites import parse_blocks
-from lensport.cli.options import DeviceIdOption, ProviderOption
+from lensport.bundle.sites import blocks_of, parse_blocks
+from lensport.cli.options import (
+    ChatOption,
+    DeviceIdOption,
+    LensOption,
+    ModesOption,
+    PromptArgument,
+    ProviderOption,
+    SitesOption,
+    SourceArgument,
+    SystemOption,
+    ThreadsOption,
+    TranscriptOption,
+    WordsOption,
+    input_of,
+)
 from lensport.cli.table import print_grid
-from lensport.errors import InvalidRequest, LensportError, writing_to
+from lensport.errors import InvalidRequest, LensportError, brief, writing_to
 from lensport.outputs.ndjson import encode, error_line
 from lensport.terminal import note
-from lensport_schemas.manifest import site_id
 
 
 class AnalyzeCommand(TyperCommand):
@@ -30,17 +43,26 @@ class AnalyzeCommand(TyperCommand):
 
 
 def analyze(
-    source: Annotated[str, typer.Argument(metavar="BUNDLE|URL", help="A bundle, or a server's address.")],
-    prompt: Annotated[str, typer.Argument(help="The text to read, or - for standard input.")],
-    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")] = False,
-    system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
+    source: SourceArgument,
+    prompt: PromptArgument = None,
+    chat: ChatOption = False,
+    system: SystemOption = None,
+    transcript: TranscriptOption = None,
+    thinking: Annotated[bool | None, typer.Option(help="The chat template's enable_thinking.")] = None,
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", help="Tokens to generate.")] = 64,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeat.")] = None,
     top_k: Annotated[int, typer.Option(help="Tokens in each readout.")] = 8,
-    modes: Annotated[str, typer.Option("--modes", "--mode", help="jacobian, logit or both.")] = "jacobian,logit",
-    sites: Annotated[str | None, typer.Option(help="Blocks, such as 4,8-11.", show_default="all")] = None,
-    words: Annotated[bool, typer.Option("--filter-non-word-tokens", "--words", help="Show only word tokens.")] = False,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample among the best tokens that hold this probability.")
+    ] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End the completion before this text; repeatable.")] = None,
+    modes: ModesOption = "jacobian,logit",
+    lens_name: LensOption = None,
+    sites: SitesOption = None,
+    read_positions: Annotated[str | None, typer.Option(help="Read only these, such as 3,5-8,-1.")] = None,
+    read_from: Annotated[int | None, typer.Option(help="Read only from this position on.")] = None,
+    words: WordsOption = False,
     pin: Annotated[
         list[str] | None, typer.Option(help="A token's text, such as ' Paris', to rank; repeatable.")
     ] = None,
@@ -53,54 +75,91 @@ def analyze(
     ablate: Annotated[list[str] | None, typer.Option(help="Remove this token's direction; repeatable.")] = None,
     swap: Annotated[tuple[str, str] | None, typer.Option(help="Exchange two tokens.", metavar="TOKEN TOKEN")] = None,
     edit_sites: Annotated[list[str] | None, typer.Option(help="Blocks for all the edits, such as 12-20.")] = None,
+    edit_positions: Annotated[
+        str | None, typer.Option(help="Positions for all the edits, such as 3,5-8,-1.", show_default="all but 0")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the stream instead of a grid.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the viewer, with the result, to this file.")] = None,
+    svg: Annotated[
+        Path | None, typer.Option(help="Also write a figure: of the first pin's rank, or else top tokens.")
+    ] = None,
     provider: ProviderOption = "auto",
     device_id: DeviceIdOption = 0,
+    threads: ThreadsOption = None,
 ) -> None:
     """Show what each layer holds at each token of a prompt."""
-    prompt = _standard_input() if prompt == "-" else prompt
-    messages = [
-        {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text is not None
-    ]
+    given = input_of(prompt, chat, system, transcript)
+    if thinking is not None:
+        given["chat_template_kwargs"] = {**(given.get("chat_template_kwargs") or {}), "enable_thinking": thinking}
     edits = _edits(steer or [], strength or [0.1], ablate or [], [swap] if swap else [])
     if edit_sites and len(edit_sites) > 1:
         raise InvalidRequest("give --edit-sites once, such as 4,8-11; it is for all the edits")
-    if bool(edits) != bool(edit_sites):
-        raise InvalidRequest("--edit-sites goes together with --steer, --ablate or --swap")
-    with lensport.open(source, provider=provider, device_id=device_id) as lens:
+    if bool(edits) != bool(edit_sites) or (edit_positions and not edits):
+        raise InvalidRequest("--edit-sites goes together with --steer, --ablate or --swap, as --edit-positions does")
+    with lensport.open(source, provider=provider, device_id=device_id, threads=threads) as lens:
         pins = [_token_id(lens, text) for text in pin or []]
         for edit in edits:
             edit |= {key: _token_id(lens, edit[key]) for key in edit if key.endswith("token_id")}
-            edit["sites"] = _sites(",".join(edit_sites or []))
-        request: dict[str, Any] = {"chat": messages} if chat or system is not None else {"prompt": prompt}
-        request |= {
+            edit["sites"] = parse_blocks(",".join(edit_sites or []))
+            if edit_positions is not None:
+                edit["positions"] = _absolute(_positions(edit_positions), len(lens.tokenize(**given)))
+        generation: dict[str, Any] = given | {
             "max_new_tokens": max_new_tokens,
             "temperature": temperature,
-            "seed": seed,
-            "top_k": top_k,
+            "top_p": top_p,
+            "stop": stop,
         }
-        request |= {"modes": modes.replace("both", "jacobian,logit").split(","), "sites": _sites(sites)}
-        request |= {
-            "filter_non_word_tokens": words,
-            "pinned_token_ids": pins or None,
-            "interventions": edits or None,
-        }
-        grid = _run(lens, request | {"logprobs": logprobs or not as_json or html is not None}, echo=as_json)
-    if not as_json:
-        print_grid(Console(), grid, pin or [])
+        grid = _run(
+            lens,
+            echo=as_json,
+            seed=seed,
+            top_k=top_k,
+            modes=modes,
+            lens=lens_name,
+            sites=None if sites is None else blocks_of(sites),
+            read_positions=None if read_positions is None else _positions(read_positions),
+            read_from=read_from,
+            filter_non_word_tokens=words,
+            pinned_token_ids=pins or None,
+            interventions=edits or None,
+            logprobs=logprobs or not as_json or html is not None or svg is not None,
+            **generation,
+        )
+        if not as_json:
+            plain = (
+                lens.analyze(sites=[], seed=grid.meta.seed, **generation).collect()
+                if edits and max_new_tokens
+                else None
+            )
+            print_grid(Console(), grid, pin or [], plain)
     if html is not None:
-        html.parent.mkdir(parents=True, exist_ok=True)
-        with writing_to(html):
-            html.write_text(grid.html(dict(zip(pins, pin or [], strict=True))), encoding="utf-8")
-        note(f"Wrote {html}")
+        _write(html, grid.html(dict(zip(pins, pin or [], strict=True))))
+    if svg is not None:
+        _write(svg, grid.svg(pin=0, title=f"{grid.meta.model_repo}: {pin[0]!r}") if pin else grid.svg())
 
 
-def _standard_input() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidRequest(f"standard input is not UTF-8, at byte {error.start}") from error
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing_to(path):
+        path.write_text(text, encoding="utf-8")
+    note(f"Wrote {path}")
+
+
+def _positions(text: str) -> list[int]:
+    """`3,5-8,-1`, where a negative one counts from the prompt's end."""
+    positions: list[int] = []
+    for part in text.split(","):
+        found = re.fullmatch(r"(-\d{1,6})|(\d{1,6})(?:-(\d{1,6}))?", part.strip(), re.ASCII)
+        if found is None or (found[3] and int(found[3]) < int(found[2])):
+            raise InvalidRequest(f"positions are written like 3,5-8,-1, not {brief(part)}")
+        positions += [int(found[1])] if found[1] else range(int(found[2]), int(found[3] or found[2]) + 1)
+    return positions
+
+
+def _absolute(positions: list[int], length: int) -> list[int]:
+    if min(positions) < -length:
+        raise InvalidRequest(f"position {min(positions)} is before the start of this prompt of {length} tokens")
+    return [position if position >= 0 else length + position for position in positions]
 
 
 def _edits(
@@ -123,15 +182,9 @@ def _token_id(lens: lensport.Lens, argument: str) -> int:
     return lens.token_id(argument if is_text else os.fsencode(argument))
 
 
-def _sites(text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    return [site_id(block) for block in parse_blocks(text)] if text else []
-
-
-def _run(lens: lensport.Lens, request: dict[str, Any], *, echo: bool) -> lensport.Grid:
+def _run(opened: lensport.Lens, *, echo: bool, **request: Any) -> lensport.Grid:
     try:
-        with lens.analyze(**request) as analysis:
+        with opened.analyze(**request) as analysis:
             for message in analysis if echo else ():
                 print(encode(message).decode(), end="", flush=True)
             return analysis.collect()

@@ -9,7 +9,7 @@ import typer
 from lensport.backend.device import Device
 from lensport.backend.loading import Loader, open_device
 from lensport.bundle.folder import Bundle, open_bundle
-from lensport.cli.options import BundleArgument, DeviceIdOption, ProviderOption
+from lensport.cli.options import BundleArgument, DeviceIdOption, ProviderOption, ThreadsOption
 from lensport.client.conformance import Verdict, check_server
 from lensport.client.remote import Remote
 from lensport.engine.runner import ModelRunner
@@ -19,10 +19,15 @@ from lensport.terminal import printable
 _SLOTS = 5
 
 
-def verify(bundle: BundleArgument, provider: ProviderOption = "auto", device_id: DeviceIdOption = 0) -> None:
+def verify(
+    bundle: BundleArgument,
+    provider: ProviderOption = "auto",
+    device_id: DeviceIdOption = 0,
+    threads: ThreadsOption = None,
+) -> None:
     """Check a bundle's hashes, and replay PyTorch's golden values on this machine."""
     opened = open_bundle(bundle)
-    _report(_verdicts(opened, open_device(opened, provider, device_id=device_id)))
+    _report(_verdicts(opened, open_device(opened, provider, device_id=device_id, threads=threads)))
 
 
 def _verdicts(bundle: Bundle, device: Device) -> Iterator[Verdict]:

@@ -1,14 +1,73 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from lensport.backend.device import Provider
+from lensport.datasets.tables import CHAT_FIELDS
+from lensport.errors import InvalidRequest, first_line
+from lensport.terminal import note
 
 BundleArgument = Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")]
+SourceArgument = Annotated[
+    str,
+    typer.Argument(metavar="BUNDLE|URL", help="A bundle, or a server's address. A token comes from LENSPORT_TOKEN."),
+]
+PromptArgument = Annotated[str | None, typer.Argument(help="The text to read, or - for standard input.")]
+ChatOption = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")]
+SystemOption = Annotated[str | None, typer.Option(help="A system message; implies --chat.")]
+TranscriptOption = Annotated[
+    Path | None, typer.Option(help="A JSON chat to read, which the prompt then continues.", exists=True, dir_okay=False)
+]
+SitesOption = Annotated[str | None, typer.Option(help="Blocks, such as 4,8-11.", show_default="all")]
+ModesOption = Annotated[str, typer.Option("--modes", "--mode", help="jacobian, logit or both.")]
+LensOption = Annotated[str | None, typer.Option("--lens", help="One of the bundle's lenses.", show_default="its first")]
+WordsOption = Annotated[bool, typer.Option("--filter-non-word-tokens", "--words", help="Rank only word tokens.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ProviderOption = Annotated[
     Provider,
     typer.Option(envvar="LENSPORT_PROVIDER", help="auto takes CUDA where it works; cuda never falls back."),
 ]
 DeviceIdOption = Annotated[int, typer.Option(envvar="LENSPORT_DEVICE_ID", min=0, help="Which GPU, numbered from 0.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(envvar="LENSPORT_THREADS", min=1, max=10**6, help="CPU threads.", show_default="all cores")
+]
+
+
+def input_of(prompt: str | None, chat: bool, system: str | None, transcript: Path | None) -> dict[str, Any]:
+    """A request's fields for what is to be read."""
+    prompt = _standard_input() if prompt == "-" else prompt
+    if prompt is None and transcript is None:
+        raise InvalidRequest("give a PROMPT, or a --transcript")
+    if prompt is not None and not chat and system is None and transcript is None:
+        if prompt.endswith(" "):
+            note("Hint: the prompt ends in a space. Most tokens start with theirs, so the model may answer oddly.")
+        return {"prompt": prompt}
+    given = _read_transcript(transcript) if transcript else {"chat": []}
+    first, last = (
+        [{"role": role, "content": text}] * (text is not None) for role, text in (("system", system), ("user", prompt))
+    )
+    return given | {"chat": [*first, *given["chat"], *last]}
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"standard input is not UTF-8, at byte {error.start}") from error
+
+
+def _read_transcript(path: Path) -> dict[str, Any]:
+    """A list of messages, or an object with `messages` and perhaps `tools` and `chat_template_kwargs`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{path} is not JSON: {first_line(error)}") from error
+    record = content if isinstance(content, dict) else {"messages": content}
+    if not isinstance(messages := record.get("messages", record.get("chat")), list):
+        raise InvalidRequest(f"{path} holds no chat: give a list of messages, or an object with `messages`")
+    return {"chat": messages} | {name: record[name] for name in CHAT_FIELDS if name in record}

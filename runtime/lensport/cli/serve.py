@@ -10,11 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
+from lensport.backend import heap
 from lensport.server import listen
 from lensport.server.app import App
 from lensport.server.options import read_settings, setting_parameters
 from lensport.terminal import note
 
+_SWITCH_SECONDS = 0.0005
 _EXAMPLE = {
     "prompt": "The new policy was announced last week by the federal goverment",
     "max_new_tokens": 4,
@@ -34,6 +36,9 @@ def serve(
     signal.signal(signal.SIGTERM, listen.exit_at_once)
     # A weights file that is cut short during a step raises SIGBUS, which would otherwise leave no word.
     faulthandler.enable(sys.__stderr__ or 2)
+    # The thread that reads every socket gives up the interpreter's lock for each, and waits this long to get it back.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    heap.share_arenas()
     settings = read_settings(**options)
     listener = listen.bind(host, port)
     app = App(bundle, settings)

@@ -1,7 +1,5 @@
 """A result as coloured tables that fit the terminal: a row for each position, a column for some of the sites."""
 
-import base64
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from lensport.client.grid import Grid
+from lensport.outputs.figure import probability_shade, rank_shade, visible
 from lensport.terminal import printable
-from lensport_schemas.messages import Result, Token, TopToken
+from lensport_schemas.messages import Result
 
 _LABEL_WIDTH, _CELL_WIDTH = 16, 11
 _SHADES = (
@@ -25,28 +24,22 @@ _SHADES = (
 _TITLES = {"jacobian": "Jacobian lens", "logit": "Logit lens"}
 
 
-def print_grid(console: Console, grid: Grid, pin_names: list[str]) -> None:
+def print_grid(console: Console, grid: Grid, pin_names: list[str], unedited: Grid | None) -> None:
     for table in _tables(grid, pin_names, console.width) if grid.meta.sites else ():
         console.print(table, "")
     if len(grid.tokens) > grid.meta.prompt_length:
         console.print(Text.assemble(("Completion: ", "bold"), printable(grid.completion)))
-
-
-def visible(token: Token | TopToken) -> str:
-    """Spaces, newlines and stray bytes made visible, and control characters made harmless."""
-    text = (
-        token.text
-        if token.bytes_base64 is None
-        else base64.b64decode(token.bytes_base64).decode(errors="backslashreplace")
-    )
-    return printable(text.replace(" ", "·"))
+    if unedited is not None:
+        console.print(Text.assemble(("Unedited:   ", "bold"), printable(unedited.completion)))
 
 
 def _tables(grid: Grid, pin_names: list[str], width: int) -> Iterator[Table]:
     for index, mode in enumerate(grid.meta.modes):
-        yield _table(grid, f"{_TITLES[mode]}: top token, shaded by probability", index, _top_cell, width)
+        named = mode == "jacobian" and grid.meta.lens not in (None, mode)
+        title = f"Lens {grid.meta.lens}" if named else _TITLES[mode]
+        yield _table(grid, f"{title}: top token, shaded by probability", index, _top_cell, width)
         for pin, name in enumerate(pin_names):
-            yield _table(grid, f"{_TITLES[mode]}: rank of {name!r}", index, partial(_rank_cell, pin), width)
+            yield _table(grid, f"{title}: rank of {name!r}", index, partial(_rank_cell, pin), width)
 
 
 def _table(grid: Grid, title: str, mode: int, cell: Callable[[Result], Text], width: int) -> Table:
@@ -65,7 +58,7 @@ def _table(grid: Grid, title: str, mode: int, cell: Callable[[Result], Text], wi
     table.add_column("", width=_LABEL_WIDTH, no_wrap=True)
     for site in shown:
         table.add_column(Text(printable(sites[site].removesuffix(".post"))), width=cell_width, no_wrap=True)
-    for token in grid.tokens:
+    for token in (token for token in grid.tokens if token.results):
         label = Text.assemble(
             (f"{token.position:>3}{'+' if token.generated else ' '}", "dim"), (visible(token), "bold")
         )
@@ -81,13 +74,11 @@ def _padded(text: Text, width: int) -> Text:
 def _top_cell(result: Result) -> Text:
     if not result.top:
         return Text()
-    logprob = result.top[0].logprob
-    probability = 0 if logprob is None else math.exp(min(0, logprob))
-    return Text(visible(result.top[0]), _SHADES[sum(probability >= step for step in (0.1, 0.3, 0.6, 0.9))])
+    return Text(visible(result.top[0]), _SHADES[probability_shade(result)])
 
 
 def _rank_cell(pin: int, result: Result) -> Text:
     if not result.pinned:
         return Text()
     rank = result.pinned[pin].rank
-    return Text(str(rank), _SHADES[sum(rank <= step for step in (1000, 100, 10, 1))])
+    return Text(str(rank), _SHADES[rank_shade(rank)])

@@ -28,7 +28,10 @@ class Analysis:
         self._iterated = tempfile.SpooledTemporaryFile(_MOST_KEPT_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._iterated.close)
         self._collected: list[StreamMessage] = []
-        self._messages = itertools.chain([next(messages)], messages)
+        first = next(messages)
+        if not isinstance(first, Meta):
+            raise LensportError("the stream did not start with `meta`")
+        self.meta, self._messages = first, itertools.chain([first], messages)
 
     def __iter__(self) -> Self:
         return self
@@ -53,7 +56,8 @@ class Analysis:
         meta, done = seen[:1] and seen[0], seen[-1:] and seen[-1]
         if not isinstance(meta, Meta) or not isinstance(done, Done):
             raise LensportError("the stream did not run from `meta` to `done`")
-        return Grid(self._request, meta, [message for message in seen if isinstance(message, Token)], done)
+        prompt = next((message.tokens for message in seen if isinstance(message, Prompt)), [])
+        return Grid(self._request, meta, [message for message in seen if isinstance(message, Token)], done, prompt)
 
     def close(self) -> None:
         """Stop early, and free the model for other work."""

@@ -4,44 +4,56 @@ import base64
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from lensport.backend.device import Provider
 from lensport.bundle.folder import open_bundle
+from lensport.bundle.sites import Site, Sites
 from lensport.client.analysis import Analysis
+from lensport.client.batches import in_order
+from lensport.client.fields import Array, TokenLike, body_of, on_the_wire
+from lensport.client.grid import Grid
 from lensport.client.local import Local
 from lensport.client.remote import Remote
 from lensport.errors import BadBundle, InvalidRequest, LensportError, brief
 from lensport.service.limits import NO_LIMITS
 from lensport.service.service import EngineOptions, start_service
-from lensport_schemas.messages import PromptToken
+from lensport_schemas.messages import Decomposition, PromptToken, TopToken
 from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
 
 Chat = Sequence[ChatMessage | Mapping[str, Any]]
 Interventions = Sequence[Intervention | Mapping[str, Any]]
-_LOCAL_JOBS = 64
+# With JSON's 25 bytes a number, a request stays within a server's default limits.
+_NUMBERS_AT_ONCE, _VECTORS_AT_ONCE = 2**17, 32
 
 
 @dataclass(frozen=True, slots=True)
 class Activations:
-    """`residuals` are block outputs, and `projections` are those carried by J: `[positions, sites, width]`."""
+    """`residuals` are block outputs, and `projections` are those carried by J: `[positions, sites, width]`.
+
+    `token_ids` are the whole input's, and `positions` those that were read.
+    """
 
     token_ids: NDArray[np.int64]
     sites: list[str]
     residuals: NDArray[np.float32]
     projections: NDArray[np.float32]
+    positions: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
 class Lens:
-    """A bundle or a server, from `lensport.open`. Threads may share it, and their requests are batched."""
+    """A bundle or a server, from `lensport.open`. Threads may share it, and their requests are batched.
+
+    A site is a block's number or name, and several may be a range or a text such as "4,8-11". A token is its id, or
+    its exact text or bytes.
+    """
 
     def __init__(self, backend: Local | Remote) -> None:
         self._backend = backend
@@ -60,6 +72,11 @@ class Lens:
     def sites(self) -> list[str]:
         return [site["id"] for site in self.manifest["sites"]]
 
+    @property
+    def lenses(self) -> list[str]:
+        """The names that `lens=` takes. The first is the default."""
+        return [lens["name"] for lens in self.manifest.get("lensport", {}).get("lenses", [])] or ["jacobian"]
+
     def analyze(
         self,
         prompt: str | None = None,
@@ -70,64 +87,97 @@ class Lens:
         temperature: float = 0,
         seed: int | None = None,
         top_k: int = 8,
-        modes: Sequence[Mode] = MODES,
-        sites: Sequence[str] | None = None,
+        modes: Sequence[Mode] | str = MODES,
+        sites: Sites | None = None,
         filter_non_word_tokens: bool = False,
-        pinned_token_ids: Sequence[int] | None = None,
+        pinned_token_ids: Sequence[TokenLike] | None = None,
         logprobs: bool = False,
         interventions: Interventions | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
+        lens: str | None = None,
+        read_positions: Sequence[int] | None = None,
+        read_from: int | None = None,
+        probes: Array | None = None,
+        stop: str | Sequence[str] | None = None,
+        top_p: float | None = None,
     ) -> Analysis:
         """Read a prompt and generate. The arguments are the protocol's request fields."""
-        body = _body(
-            prompt=prompt,
-            chat=chat,
-            input_token_ids=input_token_ids,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            seed=seed,
-            top_k=top_k,
-            modes=modes,
-            sites=sites,
-            filter_non_word_tokens=filter_non_word_tokens,
-            pinned_token_ids=pinned_token_ids,
-            logprobs=logprobs,
-            interventions=interventions,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
-        return Analysis(json.loads(body), self._backend.messages(body))
+        body = self._body(**{name: value for name, value in locals().items() if name != "self"})
+        analysis = Analysis(json.loads(body), self._backend.messages(body))
+        _warn_of(analysis.meta.ignored)
+        return analysis
+
+    def analyze_many(self, inputs: Iterable[str | Chat | Mapping[str, Any]], **fields: Any) -> Iterator[Grid]:
+        """Each input's `Grid`, in order, with many in flight. An input is a prompt, a chat, or fields of its own."""
+        if isinstance(inputs, str):
+            raise InvalidRequest("analyze_many takes several inputs; for one prompt, use analyze")
+
+        def ask(given: str | Chat | Mapping[str, Any]) -> Grid:
+            own = dict(given) if isinstance(given, Mapping) else {"prompt" if isinstance(given, str) else "chat": given}
+            with self.analyze(**fields | own) as analysis:
+                return analysis.collect()
+
+        return in_order(ask, inputs, self._backend.concurrency)
 
     def activations(
         self,
         prompt: str | None = None,
         *,
-        chat: Chat | None = None,
-        input_token_ids: Sequence[int] | None = None,
-        interventions: Interventions | None = None,
+        sites: Sites | None = None,
+        read_positions: Sequence[int] | None = None,
+        **fields: Any,
     ) -> Activations:
-        """The raw vectors at every site and position of the input. Only a local bundle has them."""
-        if not isinstance(self._backend, Local):
-            raise LensportError("a server does not send activations; open the bundle itself")
-        body = _body(prompt=prompt, chat=chat, input_token_ids=input_token_ids, interventions=interventions)
-        token_ids, residuals, projections = self._backend.activations(body)
-        return Activations(np.array(token_ids, np.int64), self.sites, residuals, projections)
+        """The raw vectors. `fields` are `analyze`'s for the input, `interventions`, `lens` and `read_from`."""
+        found = self._backend.activations(
+            self._body(prompt=prompt, sites=sites, read_positions=read_positions, **fields)
+        )
+        _warn_of(found.meta.ignored)
+        return Activations(found.token_ids, found.meta.sites, found.residuals, found.projections, found.positions)
 
-    def tokenize(self, text: str) -> list[PromptToken]:
-        """With no special tokens added."""
-        return self._backend.tokenize(_body(text=text)).tokens
+    def decompose(
+        self, prompt: str | None = None, *, site: Site, position: int = -1, k: int = 25, **fields: Any
+    ) -> Decomposition:
+        """One residual as at most k tokens. `fields` are `analyze`'s for the input, `interventions` and `lens`."""
+        found = self._backend.decompose(self._body(prompt=prompt, site=site, position=position, k=k, **fields))
+        _warn_of(found.ignored)
+        return found
+
+    def direction(self, token: TokenLike, site: Site, *, lens: str | None = None) -> NDArray[np.float32]:
+        """`[width]`: the unit vector along which `steer` pushes for this token."""
+        return np.array(self._backend.direction(self._body(token_id=token, site=site, lens=lens)).vector, np.float32)
+
+    def decode(self, vectors: Array, site: Site, *, mode: Mode = "jacobian", **fields: Any) -> list[list[TopToken]]:
+        """The top tokens of each of `[count, width]` vectors, or of one, read as if it were that site's residual.
+
+        `fields` are `analyze`'s `top_k`, `lens`, `logprobs` and `filter_non_word_tokens`.
+        """
+        rows = np.atleast_2d(vectors.tolist() if hasattr(vectors, "tolist") else vectors)
+        at_once, filler = (
+            max(1, min(_VECTORS_AT_ONCE, _NUMBERS_AT_ONCE // max(1, rows.shape[1]))),
+            self.tokenize("a")[-1].id,
+        )
+
+        def request(part: NDArray[Any]) -> dict[str, Any]:
+            patch = {"kind": "patch", "sites": site, "positions": range(len(part)), "vectors": part}
+            return {"input_token_ids": [filler] * len(part), "interventions": [patch]}
+
+        requests = (request(rows[first : first + at_once]) for first in range(0, len(rows), at_once))
+        grids = self.analyze_many(requests, sites=site, modes=[mode], max_new_tokens=0, **fields)
+        return [token.results[0].top for grid in grids for token in grid.tokens]
+
+    def tokenize(self, text: str | None = None, **fields: Any) -> list[PromptToken]:
+        """A text's tokens, with no special tokens added. With `prompt=` or `chat=`, those that `analyze` would read."""
+        return self._backend.tokenize(self._body(text=text, **fields)).tokens
 
     def token_id(self, text: str | bytes) -> int:
         """The id of the token with exactly this text, or these bytes. Most words start with a space."""
         if isinstance(text, bytes):
-            found = self._backend.tokenize(_body(text="", bytes_base64=base64.b64encode(text).decode()))
+            found = self._backend.tokenize(self._body(text="", bytes_base64=base64.b64encode(text).decode()))
         else:
-            found = self._backend.tokenize(_body(text=text))
+            found = self._backend.tokenize(self._body(text=text))
         # An older server only splits text, and SentencePiece then puts a space before it.
         pieces = [token.text for token in found.tokens]
         token = found.token or (found.tokens[-1] if pieces in ([text], [" ", text]) else None)
@@ -137,6 +187,9 @@ class Lens:
 
     def close(self) -> None:
         self._backend.close()
+
+    def _body(self, **fields: Any) -> bytes:
+        return body_of(on_the_wire(fields, lambda: self.sites, self.token_id))
 
 
 def open(
@@ -150,18 +203,21 @@ def open(
     screening: bool = True,
     device_id: int = 0,
     max_context: int | None = None,
+    max_running: int = 64,
 ) -> Lens:
     """Open a bundle's folder, a Hub `repo@revision`, or a server's URL.
 
     `revision` (the model's commit) and `digest` refuse any other bundle. `token`, or else `LENSPORT_TOKEN`,
     is for a server. The other options are for a bundle. On a GPU, a `max_context` below the model's own leaves
-    room for more requests at once.
+    room for more requests at once, of which `max_running` share a step.
     """
     if not str(source).startswith(("http://", "https://")):
+        if max_running < 1:
+            raise LensportError(f"max_running can't be {max_running}")
         bundle = open_bundle(source, revision=revision, digest=digest)
         limits = NO_LIMITS if max_context is None else replace(NO_LIMITS, max_context=max_context)
         options = EngineOptions(
-            provider=provider, device_id=device_id, threads=threads, screening=screening, max_running=_LOCAL_JOBS
+            provider=provider, device_id=device_id, threads=threads, screening=screening, max_running=max_running
         )
         service = start_service(bundle, limits, options)
         for warning in service.warnings:
@@ -178,23 +234,11 @@ def open(
     return lens
 
 
-def _body(**fields: object) -> bytes:
-    for name, value in fields.items():
-        try:
-            json.dumps(value, default=_plain, allow_nan=False)
-        except ValueError:
-            raise InvalidRequest(f"{name} must be finite") from None
-    return json.dumps({name: value for name, value in fields.items() if value is not None}, default=_plain).encode()
+def backend_of(lens: Lens) -> Local | Remote:
+    """For the rest of lensport, which is not held to the public interface."""
+    return lens._backend
 
 
-def _plain(value: object) -> object:
-    """What `json` does not know, in a form that it does."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, msgspec.Struct):
-        return msgspec.to_builtins(value, enc_hook=_plain)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Sequence):
-        return list(value)
-    raise InvalidRequest(f"{brief(value)} can't be sent as JSON")
+def _warn_of(ignored: list[str] | None) -> None:
+    if ignored:
+        warnings.warn(f"these had no effect: {', '.join(ignored)}", UserWarning, stacklevel=3)

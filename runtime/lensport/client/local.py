@@ -4,31 +4,39 @@ import json
 import weakref
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
+from lensport.backend.readout import concatenated
+from lensport.bundle.lenses import listed_lenses
 from lensport.client.analysis import StreamMessage
-from lensport.engine.request import all_columns
+from lensport.client.ranks import Ranks
+from lensport.outputs.numbers import report
 from lensport.outputs.typed import MessageBuilder
 from lensport.service.body import parse_body
 from lensport.service.limits import NO_LIMITS
 from lensport.service.requests import PreparedRequest
 from lensport.service.service import Service
-from lensport_schemas.messages import Tokenized
+from lensport.service.vectors import Vectors, VectorService
+from lensport_schemas.messages import Decomposition, Direction, PromptToken, Tokenized
 
 
 class Local:
+    """`concurrency` requests at once keep its batches full."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self.close = weakref.finalize(self, service.engine.close)
+        self.concurrency = service.backend.cache_size.slots
+        self._vectors = VectorService(service)
         self._builder = MessageBuilder(service.bundle.prompter.vocabulary)
 
     def manifest(self) -> dict[str, Any]:
-        return dict(json.loads(msgspec.json.encode(self.service.bundle.manifest)))
+        manifest = self.service.bundle.manifest
+        build = replace(manifest.lensport, lenses=listed_lenses(manifest))
+        return dict(json.loads(msgspec.json.encode(replace(manifest, lensport=build))))
 
     def tokenize(self, body: bytes) -> Tokenized:
         return self._builder.tokenized(self.service.checker.tokenize(parse_body(body, NO_LIMITS)))
@@ -38,13 +46,34 @@ class Local:
         with closing(self.service.events(prepared, self.service.submit(prepared))) as events:
             yield from self._builder.stream(prepared, events)
 
-    def activations(self, body: bytes) -> tuple[list[int], NDArray[np.float32], NDArray[np.float32]]:
-        """The token ids, the residuals and their projections, both `[positions, sites, width]`."""
-        columns = tuple(all_columns(len(self.service.bundle.sites)))
-        request = replace(self._prepare(body).request, columns=columns, max_new_tokens=0, keep_activations=True)
-        chunks = self.service.engine.run(request)
-        vectors = np.concatenate([chunk.activations for chunk in chunks if chunk.activations is not None])
-        return request.token_ids, vectors[:, 1::2], vectors[:, 0::2]
+    def ranks(self, request: dict[str, Any]) -> Ranks:
+        """Straight from the engine's arrays. The request has pins and log-probabilities, and generates nothing."""
+        prepared = self.service.prepare(request)
+        asked, columns = prepared.request, [cell.column for cell in prepared.cells]
+        reading = concatenated([chunk.reading for chunk in self.service.engine.run(asked) if chunk.reading])
+        reported, positions = (
+            report(reading, slice(None), asked.pinned_ids),
+            asked.positions_read(0, len(asked.token_ids)),
+        )
+
+        def pinned(array: Any) -> Any:
+            cells = array[:, reported.top_k :].reshape(len(positions), len(asked.columns), -1)[:, columns]
+            return cells.reshape(len(positions), len(prepared.sites), len(prepared.modes), -1)
+
+        texts = [self.service.bundle.prompter.vocabulary.text_of(asked.token_ids[p]) for p in positions.tolist()]
+        return Ranks(positions, texts, pinned(reported.ranks), pinned(reported.logprobs))
+
+    def prompt_tokens(self, fields: dict[str, Any]) -> list[PromptToken]:
+        return self._builder.tokenized(self.service.checker.tokenize(fields)).tokens
+
+    def activations(self, body: bytes) -> Vectors:
+        return self._vectors.activations(self.service.checker.prepare_activations(parse_body(body, NO_LIMITS)))
+
+    def decompose(self, body: bytes) -> Decomposition:
+        return self._vectors.decomposition(self._vectors.prepare_decomposition(parse_body(body, NO_LIMITS)))
+
+    def direction(self, body: bytes) -> Direction:
+        return self._vectors.direction(parse_body(body, NO_LIMITS))
 
     def _prepare(self, body: bytes) -> PreparedRequest:
         return self.service.prepare(parse_body(body, NO_LIMITS))

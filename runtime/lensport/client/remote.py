@@ -1,16 +1,21 @@
 """A `blah-lens-http/1` server, over HTTP."""
 
+import json
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import httpx2
 import msgspec
+import numpy as np
 
 from lensport.client.analysis import StreamMessage
-from lensport.errors import LensportError, Unavailable, brief, error_of, first_line
+from lensport.client.ranks import Ranks
+from lensport.errors import Busy, LensportError, Unavailable, brief, error_of, first_line
+from lensport.outputs.tensors import decode_vectors
+from lensport.service.vectors import Vectors
 from lensport_schemas import routes
-from lensport_schemas.messages import Done, Error, Message, Tokenized
+from lensport_schemas.messages import Decomposition, Direction, Done, Error, Message, PromptToken, Token, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
@@ -18,6 +23,9 @@ _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
 class Remote:
+    # What a server runs at once by default.
+    concurrency = 8
+
     def __init__(self, url: str, token: str | None) -> None:
         self.url = url.rstrip("/")
         headers = {b"Authorization": f"Bearer {token.strip()}".encode()} if token else {}
@@ -53,6 +61,34 @@ class Remote:
             self._require_ok(response)
             yield from _decode(split_lines(response))
 
+    def prompt_tokens(self, fields: dict[str, Any]) -> list[PromptToken]:
+        return self.tokenize(json.dumps(fields).encode()).tokens
+
+    def ranks(self, request: dict[str, Any]) -> Ranks:
+        messages = self.messages(json.dumps(request).encode())
+        tokens = [message for message in messages if isinstance(message, Token) and message.results]
+        pins = [pin for token in tokens for result in token.results for pin in result.pinned or []]
+        shape = (len(tokens), len(request["sites"]), len(request["modes"]), -1)
+        return Ranks(
+            positions=np.array([token.position for token in tokens]),
+            texts=[token.text for token in tokens],
+            ranks=np.reshape([pin.rank for pin in pins], shape),
+            logprobs=np.array([pin.logprob for pin in pins], np.float64).reshape(shape),
+        )
+
+    def activations(self, body: bytes) -> Vectors:
+        with self.request(routes.ACTIVATIONS, body) as response:
+            self._require_ok(response)
+            return decode_vectors(response.read())
+
+    def decompose(self, body: bytes) -> Decomposition:
+        found: Decomposition = self.json(routes.DECOMPOSE, body, Decomposition)
+        return found
+
+    def direction(self, body: bytes) -> Direction:
+        found: Direction = self.json(routes.DIRECTION, body, Direction)
+        return found
+
     def close(self) -> None:
         self._client.close()
 
@@ -62,6 +98,8 @@ class Remote:
                 refusal = msgspec.json.decode(response.read(), type=Error)
             except ValueError:
                 raise LensportError(f"{response.url} answered {response.status_code}: {brief(response.text)}") from None
+            if "Retry-After" in response.headers:
+                raise Busy(refusal.message)
             raise error_of(refusal.code, refusal.message)
 
 

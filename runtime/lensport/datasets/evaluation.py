@@ -1,32 +1,26 @@
-"""pass@k of both lenses on an evaluation set: how often a concept that the model needs shows at some site."""
+"""pass@k of a bundle's lenses on an evaluation set: how often a concept that the model needs shows at some site."""
 
-import difflib
-import itertools
-import json
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.engine.request import EngineRequest, all_columns
-from lensport.errors import InvalidRequest, LensportError, brief, first_line
-from lensport.service.service import Service
-from lensport.terminal import note
-from lensport.text.chat import Chat
-from lensport_schemas.requests import MODES, ChatMessage
+from lensport.client.batches import in_order
+from lensport.client.lens import Lens, backend_of
+from lensport.datasets.items import EvaluationSet, Question, Unscored, key_of, question_of
+from lensport.errors import InvalidRequest
+from lensport.text.vocabulary import is_word
+from lensport_schemas.manifest import site_id
+from lensport_schemas.messages import Result
 
 KS = (1, 10, 100)
 _RESAMPLES = 2000
-
-
-class Item(msgspec.Struct, frozen=True):
-    prompt: str | list[ChatMessage]
-    intermediates: list[str | int]
-    target: str | int | None = None
+# Ranks are `[sites, lenses, intermediates]`, and infinite where they are not known.
+Ranks = NDArray[np.float64]
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -37,119 +31,145 @@ class Estimate(msgspec.Struct, frozen=True):
     high: float
 
 
+class Best(msgspec.Struct, frozen=True):
+    """Under the word filter, both are null for a rank past 100."""
+
+    site: str | None
+    rank: int | None
+
+
+class ItemScores(msgspec.Struct, frozen=True):
+    """`item` is its place in the set, from 0. `best` is keyed by lens, then intermediate."""
+
+    item: int
+    best: dict[str, dict[str, Best]]
+
+
 class Scores(msgspec.Struct, frozen=True, kw_only=True):
-    """`passes` is keyed by mode (or `difference`, Jacobian minus logit), then k; `by_site` by site, mode and k."""
+    """`passes` is keyed by lens (or `difference`, the first minus `logit`), then k; `by_site` by site, lens and k.
+
+    `against_first` has each further lens minus the first, item for item.
+    """
 
     name: str
+    words_only: bool
     items: int
     scored: int
     unscored: dict[str, int]
     intermediates_left_out: int
     passes: dict[str, dict[int, Estimate]]
+    against_first: dict[str, dict[int, Estimate]]
     by_site: dict[str, dict[str, dict[int, float]]]
+    by_item: list[ItemScores]
 
 
-@dataclass(frozen=True, slots=True)
-class EvaluationSet:
-    name: str
-    items: list[Any]
+class Evaluator:
+    """All lenses get the same items, word filter and sites: those that every one of them has."""
 
+    def __init__(self, lens: Lens, *, words_only: bool) -> None:
+        self._lens, self._words_only = lens, words_only
+        listed = lens.manifest.get("lensport", {}).get("lenses", [])
+        self._tuned_on = {key for each in listed for key in each["tuned_on"]}
+        self.tuned_elsewhere = [each["name"] for each in listed if each["method"] == "jpp" and each["origin"]["stated"]]
+        self._special = set(lens.manifest["tokenizer"]["special_tokens"])
+        self._id_of = cache(self._find_token)
+        self.names = [*lens.lenses, "logit"]
+        self.sites = [site for site in lens.sites if all(site in map(site_id, each["blocks"]) for each in listed)]
 
-class _Unscored(Exception):
-    """Its text is the reason, worded so that alike items count together."""
+    def evaluate(self, evaluation: EvaluationSet) -> Scores:
+        outcomes = list(in_order(self._score, evaluation.items, backend_of(self._lens).concurrency))
+        scored = {number: outcome for number, outcome in enumerate(outcomes) if not isinstance(outcome, str)}
+        passes: dict[str, dict[int, Estimate]] = {}
+        against_first, by_site = {}, {}
+        if scored:
+            # [lenses, items, ks]
+            overall = np.stack([_shares(ranks.min(0)) for _, ranks in scored.values()], 1)
+            passes = dict(
+                zip([*self.names, "difference"], map(_estimates, [*overall, overall[0] - overall[-1]]), strict=True)
+            )
+            against_first = {
+                name: _estimates(own - overall[0]) for name, own in zip(self.names[1:-1], overall[1:-1], strict=True)
+            }
+            means = np.mean([_shares(ranks) for _, ranks in scored.values()], 0).tolist()
+            for site, rows in zip(self.sites, means, strict=True):
+                by_site[site] = {
+                    name: dict(zip(KS, row, strict=True)) for name, row in zip(self.names, rows, strict=True)
+                }
+        return Scores(
+            name=evaluation.name,
+            words_only=self._words_only,
+            items=len(outcomes),
+            scored=len(scored),
+            unscored=dict(Counter(outcome for outcome in outcomes if isinstance(outcome, str))),
+            intermediates_left_out=sum(question.left_out for question, _ in scored.values()),
+            passes=passes,
+            against_first=against_first,
+            by_site=by_site,
+            by_item=[ItemScores(number, self._best(*outcome)) for number, outcome in scored.items()],
+        )
 
-
-def read_set(path: Path) -> EvaluationSet:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise LensportError(f"{path} is not JSON: {first_line(error)}") from error
-    items = content.get("items") if isinstance(content, dict) else content
-    if not isinstance(items, list) or not items:
-        raise LensportError(f'{path} has no items; a set is {{"items": [{{"prompt": ..., "intermediates": [...]}}]}}')
-    for key in sorted({key for item in items if isinstance(item, dict) for key in item} - set(Item.__struct_fields__)):
-        for meant in difflib.get_close_matches(key.strip().lower(), Item.__struct_fields__, 1, 0.75):
-            note(f"Warning: {path} has items with {brief(key)}, which is ignored; did you mean {meant!r}?")
-    return EvaluationSet(path.stem, items)
-
-
-def evaluate(service: Service, evaluation: EvaluationSet) -> Scores:
-    shares, unscored, left_out = [], Counter[str](), 0
-    for entry in evaluation.items:
+    def _score(self, entry: Any) -> tuple[Question, Ranks] | str:
+        """Or why it can't be scored."""
+        if key_of(entry) in self._tuned_on:
+            return "a lens was tuned on it"
         try:
-            ranks, dropped = _ranks(service, entry)
-        except _Unscored as reason:
-            unscored[str(reason)] += 1
-            continue
-        left_out += dropped
-        # The best over the sites is kept as one more site: [sites + 1, modes, ks].
-        ranks = np.concatenate([ranks, ranks.min(0, keepdims=True)])
-        shares.append((ranks[..., None] <= np.array(KS)).mean(2))
-    passes, by_site = {}, {}
-    if shares:
-        overall, sites = np.array(shares)[:, -1], np.mean(shares, 0)[:-1].tolist()
-        columns = dict(zip(MODES, overall.swapaxes(0, 1), strict=True)) | {"difference": overall[:, 0] - overall[:, 1]}
-        passes = {str(name): dict(zip(KS, map(_estimate, column.T), strict=True)) for name, column in columns.items()}
-        for site, modes in zip(service.bundle.sites, sites, strict=True):
-            by_site[site] = {str(mode): dict(zip(KS, row, strict=True)) for mode, row in zip(MODES, modes, strict=True)}
-    return Scores(
-        name=evaluation.name,
-        items=len(evaluation.items),
-        scored=len(shares),
-        unscored=dict(unscored),
-        intermediates_left_out=left_out,
-        passes=passes,
-        by_site=by_site,
-    )
+            question = question_of(entry, self._ids_of, self._id_of, context=2**31)
+        except Unscored as reason:
+            return str(reason)
+        first, *others = (self._read(question, name) for name in self.names[:-1])
+        by_lens = [first[0::2], *others, first[1::2]]
+        return question, np.array(
+            [[self._ranks(result, question) for result in results] for results in by_lens]
+        ).swapaxes(0, 1)
+
+    def _read(self, question: Question, name: str) -> list[Result]:
+        """The first lens's request reads the logit lens too. Ranks among words are places in the filtered top list."""
+        pins = sorted({i for ids in question.spellings.values() for i in ids})
+        asked: dict[str, Any] = {"top_k": KS[-1]} if self._words_only else {"top_k": 1, "pinned_token_ids": pins}
+        analysis = self._lens.analyze(
+            input_token_ids=question.token_ids,
+            max_new_tokens=0,
+            sites=self.sites,
+            read_positions=[-1],
+            lens=name,
+            modes="both" if name == self.names[0] else "jacobian",
+            filter_non_word_tokens=self._words_only,
+            **asked,
+        )
+        return analysis.collect().tokens[-1].results
+
+    def _ranks(self, result: Result, question: Question) -> list[float]:
+        ranks = {entry.id: entry.rank for entry in result.pinned or result.top}
+        return [min(ranks.get(i, np.inf) for i in ids) for ids in question.spellings.values()]
+
+    def _best(self, question: Question, ranks: Ranks) -> dict[str, dict[str, Best]]:
+        def best(column: Sequence[float]) -> Best:
+            return Best(self.sites[np.argmin(column)], int(min(column))) if min(column) < np.inf else Best(None, None)
+
+        by_lens = zip(self.names, ranks.transpose(1, 2, 0), strict=True)
+        return {name: dict(zip(question.spellings, map(best, columns), strict=True)) for name, columns in by_lens}
+
+    def _ids_of(self, prompt: Any) -> list[int]:
+        given: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "chat": prompt}
+        return [token.id for token in self._lens.tokenize(**given)]
+
+    def _find_token(self, text: str) -> int | None:
+        if text in self._special or (self._words_only and not is_word(text)):
+            return None
+        try:
+            return self._lens.token_id(text)
+        except InvalidRequest:
+            return None
 
 
-def _ranks(service: Service, entry: Any) -> tuple[NDArray[np.int64], int]:
-    """`[sites, modes, intermediates]`, and how many of the item's intermediates are not one token."""
-    try:
-        item = msgspec.convert(entry, Item)
-        token_ids = _read_up_to(service, item, entry)
-        spellings = [ids for word in item.intermediates if (ids := _spellings(service, str(word)))]
-    except msgspec.ValidationError as error:
-        raise _Unscored(f"malformed ({error})") from error
-    except InvalidRequest as error:
-        raise _Unscored(str(error)) from error
-    if not spellings:
-        raise _Unscored("no intermediate is a single token" if item.intermediates else "no intermediates")
-    pins, order = sorted({i for ids in spellings for i in ids}), all_columns(len(service.bundle.sites))
-    columns, last_position = tuple(dict.fromkeys(order)), np.array([len(token_ids) - 1])
-    request = EngineRequest(token_ids=token_ids, columns=columns, pinned_ids=tuple(pins), read_positions=last_position)
-    *_, last = service.engine.run(request)
-    assert last.reading is not None
-    ranks = last.reading.pinned_ranks[[columns.index(column) for column in order]]
-    best = np.stack([ranks[:, [pins.index(i) for i in ids]].min(1) for ids in spellings], 1)
-    return best.reshape(-1, len(MODES), len(spellings)), len(item.intermediates) - len(spellings)
+def _shares(ranks: Ranks) -> NDArray[np.float64]:
+    """From `[..., intermediates]` to `[..., ks]`."""
+    shares: NDArray[np.float64] = (ranks[..., None] <= np.array(KS)).mean(-2)
+    return shares
 
 
-def _read_up_to(service: Service, item: Item, entry: Any) -> list[int]:
-    """The ids up to the token before the target. A prompt's final space often belongs to the target's first token."""
-    prompter = service.bundle.prompter
-    if isinstance(item.prompt, str):
-        ids = prompter.prompt_ids(item.prompt)
-        if item.target is not None:
-            pairs = zip(ids, prompter.prompt_ids(f"{item.prompt}{item.target}"), strict=False)
-            ids = [token_id for token_id, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
-    else:
-        ids = prompter.chat_ids(Chat(entry["prompt"]))
-    if not 0 < len(ids) <= service.checker.context:
-        raise _Unscored("the prompt is longer than the context" if ids else "the prompt is empty")
-    if not all(map(prompter.vocabulary.is_real, ids)):
-        raise _Unscored("the prompt has a token that the model can't embed")
-    return ids
-
-
-def _spellings(service: Service, word: str) -> list[int]:
-    """The word's single tokens, with and without a space before it."""
-    vocabulary, word = service.bundle.prompter.vocabulary, word.strip()
-    found = [vocabulary.id_of(text.encode(errors="surrogatepass")) for text in (word, f" {word}") if word]
-    return [i for i in found if i is not None and i not in vocabulary.special_ids]
-
-
-def _estimate(values: NDArray[np.float64]) -> Estimate:
-    means = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values))).mean(1)
-    low, high = np.quantile(means, [0.025, 0.975]).tolist()
-    return Estimate(float(values.mean()), low, high)
+def _estimates(values: NDArray[np.float64]) -> dict[int, Estimate]:
+    """From `[items, ks]`."""
+    samples = values[np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))].mean(1)
+    bounds = np.quantile(samples, [0.025, 0.975], axis=0).tolist()
+    return dict(zip(KS, map(Estimate, values.mean(0).tolist(), *bounds), strict=True))

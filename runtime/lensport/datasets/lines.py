@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from lensport.errors import LensportError, first_line
 
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 LONGEST_TEXT = 32 * 2**20
+TOO_LONG = "over the limit of 32 MiB for what is read at once; use JSON Lines, with a prompt on each line"
 _NOT_TEXT = "save it as UTF-8, or if it is no text file, name its --corpus-format"
 
 
@@ -22,20 +24,21 @@ class CorpusError(LensportError):
         super().__init__(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Each line ends in a plain newline, but for the last."""
+def read_lines(path: Path, *, keep_faults: bool = False) -> Iterator[str]:
+    """Each line ends in a plain newline, but for the last. With `keep_faults`, the caller asks `fault_in` of each."""
     number = 0
     try:
         with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as raw:
             # The standard library's rule for UTF-8 and UTF-16, with or without a byte-order mark.
-            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_TEXT + 1), ""), 1):
-                if len(line) > LONGEST_TEXT:
-                    raise too_long(path, f"line {number}")
-                if "\0" in line:
-                    raise CorpusError(path, f"line {number}", f"it has a NUL character; {_NOT_TEXT}")
+                if not keep_faults and (fault := fault_in(line)):
+                    raise CorpusError(path, f"line {number}", fault)
                 # Files joined end to end carry their byte-order marks inside. Ctrl-Z is DOS's end mark.
-                yield line.lstrip("\ufeff").removesuffix("\x1a")
+                yield line if len(line) > LONGEST_TEXT else line.lstrip("\ufeff").removesuffix("\x1a")
+                # The rest of a line that is too long is passed over.
+                while len(line) > LONGEST_TEXT and not line.endswith("\n"):
+                    line = file.readline(LONGEST_TEXT + 1)
     except UnicodeDecodeError as error:
         place = number + 1 + error.object[: error.start].count(b"\n")
         raise CorpusError(path, f"line {place}", f"this is not {error.encoding.upper()} text; {_NOT_TEXT}") from error
@@ -43,6 +46,9 @@ def read_lines(path: Path) -> Iterator[str]:
         raise CorpusError(path, None, first_line(error)) from error
 
 
-def too_long(path: Path, place: str | None) -> CorpusError:
-    limit = f"over the limit of {LONGEST_TEXT // 2**20} MiB for what is read at once"
-    return CorpusError(path, place, f"{limit}; use JSON Lines, with a prompt on each line")
+def fault_in(line: str) -> str | None:
+    if len(line) > LONGEST_TEXT:
+        return TOO_LONG
+    if "\0" in line:
+        return f"it has a NUL character; {_NOT_TEXT}"
+    return f"this is not UTF-8 text; {_NOT_TEXT}" if re.search("[\udc80-\udcff]", line) else None

@@ -8,24 +8,33 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import mean
 
-from lensport.datasets.lines import CorpusError, read_lines
+from lensport.datasets.lines import CorpusError, fault_in, read_lines
+from lensport.datasets.tables import Row
 
 _SAMPLE_LINES = 2000
 _WIDEST_WRAP = 160
 _SENTENCE_ENDS = tuple(".!?\"')\u201d\u2019\u3002\uff01\uff1f")
 
 
-def by_line(path: Path) -> Iterator[str]:
-    return read_lines(path)
+def by_line(path: Path) -> Iterator[Row]:
+    lines = enumerate(read_lines(path, keep_faults=True), 1)
+    return (Row(f"line {number}", line, fault_in(line)) for number, line in lines if line.strip())
 
 
-def by_paragraph(path: Path) -> Iterator[str]:
-    return (" ".join(line.strip() for line in block) for block in _blocks(read_lines(path)))
+def by_paragraph(path: Path) -> Iterator[Row]:
+    lines = enumerate(read_lines(path, keep_faults=True), 1)
+    for filled, group in itertools.groupby(lines, lambda pair: bool(pair[1].strip())):
+        if filled:
+            numbers, texts = zip(*group, strict=True)
+            number = next((n for n, text in zip(numbers, texts, strict=True) if fault_in(text)), numbers[0])
+            yield Row(f"line {number}", " ".join(map(str.strip, texts)), fault_in("".join(texts)))
 
 
 def layout_of(path: Path) -> str:
     """`lines` or `paragraphs`. No suffix tells these apart, so a file that could be read in two ways is refused."""
-    blocks = list(_blocks(itertools.islice(read_lines(path), _SAMPLE_LINES)))
+    blocks = list(_blocks(itertools.islice(read_lines(path, keep_faults=True), _SAMPLE_LINES)))
+    if blocks and (fault := fault_in(blocks[0][0])):
+        raise CorpusError(path, "line 1", fault)
     if other := _structured_format([line for block in blocks for line in block]):
         raise _two_ways(path, "this looks like a table or JSON", other)
     breaks = [pair for block in blocks for pair in itertools.pairwise(block)]

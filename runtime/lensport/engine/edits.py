@@ -1,52 +1,63 @@
-"""Interventions as the vectors of the decoder's one kind of edit."""
-
-from collections.abc import Sequence
+"""Checked interventions as the vectors of the decoder's one kind of edit."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.decoder import EDIT_ROWS, Edit
+from lensport.backend.decoder import CONSTANT, DROP, EDIT_ROWS, OWN, PUSH, TWIN, WRITE, Edit
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
+from lensport.bundle.lenses import BundleLens
 from lensport.bundle.tensors import widened
 from lensport.errors import InvalidRequest
-from lensport_schemas.requests import Ablate, Intervention, Steer
-
-_OWN, _TWIN, _WRITE, _PUSH = 0, 2, 4, 6
+from lensport_schemas.requests import Ablate, Add, Intervention, Patch, Steer, Swap
 
 
-def edits_of(bundle: Bundle, intervention: Intervention, sites: Sequence[int]) -> list[Edit]:
-    positions = None if intervention.positions is None else np.unique(np.array(intervention.positions, np.int64))
-    vectors = [_vectors(bundle, intervention, site) for site in sites]
-    needs_twin = not isinstance(intervention, Steer | Ablate)
-    return [Edit(site, rows, positions, needs_twin) for site, rows in zip(sites, vectors, strict=True)]
+def edit_of(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: int) -> Edit:
+    positions, order = None, None
+    if intervention.positions is not None:
+        positions, order = np.unique(np.array(intervention.positions, np.int64), return_index=True)
+    constants = np.array(intervention.vectors, np.float32)[order] if isinstance(intervention, Patch) else None
+    vectors = _vectors(bundle, lens, intervention, site).astype(np.float32)
+    return Edit(site, vectors, positions, isinstance(intervention, Swap), constants)
 
 
-def _vectors(bundle: Bundle, intervention: Intervention, site: int) -> NDArray[np.float32]:
-    vectors = np.zeros((EDIT_ROWS, bundle.width))
-    direction = _direction(bundle, site, intervention.token_id)
-    if isinstance(intervention, Steer):
-        vectors[_PUSH] = intervention.strength * direction
-    elif isinstance(intervention, Ablate):
-        vectors[_OWN], vectors[_WRITE] = -direction, direction
-    else:
-        pair = np.stack([direction, _direction(bundle, site, intervention.with_token_id)])
-        coordinates = np.linalg.pinv(pair.T, rcond=1e-6)
-        vectors[_OWN:_TWIN], vectors[_TWIN:_WRITE], vectors[_WRITE:_PUSH] = (
-            -coordinates,
-            coordinates[::-1],
-            pair,
-        )
-    return vectors.astype(np.float32)
-
-
-def _direction(bundle: Bundle, site: int, token_id: int) -> NDArray[np.float64]:
+def direction(bundle: Bundle, lens: BundleLens, site: int, token_id: int) -> NDArray[np.float64]:
     """`J^T (w - mean of w)` at unit length."""
     row = bundle.embeddings[bundle.manifest.lensport.unembedding_key][token_id]
     centered = widened(row) - bundle.embeddings[layout.UNEMBEDDING_MEAN_KEY]
     # einsum stays on this thread, where BLAS would start a pool that competes with the engine's.
-    direction = np.einsum("i,ij->j", centered, bundle.transports[layout.transport_key(site)]).astype(np.float64)
-    size = float(np.linalg.norm(direction))
+    return _unit(np.einsum("i,ij->j", centered, lens.matrix(site)), f"token {token_id} at {bundle.sites[site]}")
+
+
+def _vectors(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: int) -> NDArray[np.float64]:
+    vectors = np.zeros((EDIT_ROWS if isinstance(intervention, Add | Patch) else CONSTANT, bundle.width))
+    match intervention:
+        case Steer(strength=strength):
+            vectors[PUSH] = strength * _along(bundle, lens, intervention, site)
+        case Ablate():
+            vectors[WRITE] = _along(bundle, lens, intervention, site)
+            vectors[OWN] = -vectors[WRITE]
+        case Swap(token_id=first, with_token_id=second, strength=strength):
+            pair = np.stack([direction(bundle, lens, site, first), direction(bundle, lens, site, second)])
+            coordinates = np.linalg.pinv(pair.T, rcond=1e-6)
+            vectors[OWN:TWIN] = -coordinates
+            vectors[TWIN:WRITE] = coordinates[::-1]
+            vectors[WRITE:PUSH] = strength * pair
+        case Add(vector=vector, strength=strength):
+            vectors[CONSTANT] = strength * np.array(vector)
+        case Patch():
+            vectors[DROP] = 1
+    return vectors
+
+
+def _along(bundle: Bundle, lens: BundleLens, intervention: Steer | Ablate, site: int) -> NDArray[np.float64]:
+    if intervention.token_id is None:
+        return _unit(np.array(intervention.vector), "a vector of zeros")
+    return direction(bundle, lens, site, intervention.token_id)
+
+
+def _unit(vector: np.ndarray, name: str) -> NDArray[np.float64]:
+    size = float(np.linalg.norm(vector.astype(np.float64)))
     if not size > 0:
-        raise InvalidRequest(f"token {token_id} has no direction at {bundle.sites[site]}")
-    return np.asarray(direction / size)
+        raise InvalidRequest(f"{name} has no direction")
+    return vector.astype(np.float64) / size

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lensport.backend.buffers import Floats, Ints
 from lensport.backend.decoder import Edit
@@ -19,7 +20,7 @@ class EngineRequest:
     """A checked request. A position's readout has a row for each of `columns`; see `column_of`.
 
     `read_positions` ascend, and None reads every position. `keep_activations` hands out the columns' vectors in place
-    of their readout.
+    of their readout. `probes` are multiplied with the residuals at `probe_sites`. `lens` indexes the bundle's.
     """
 
     token_ids: list[int]
@@ -34,6 +35,11 @@ class EngineRequest:
     edits: tuple[Edit, ...] = ()
     read_positions: Ints | None = None
     keep_activations: bool = False
+    lens: int = 0
+    top_p: float = 1.0
+    stop: tuple[bytes, ...] = ()
+    probes: Floats | None = None  # [probes, width]
+    probe_sites: tuple[int, ...] = ()
 
     @property
     def slots(self) -> int:
@@ -66,8 +72,9 @@ class ResultChunk:
     read: Ints
     reading: Reading | None = None
     activations: Floats | None = None  # [read, columns, width]
+    probes: NDArray[np.float64] | None = None  # [read, probe sites, probes]
 
     @property
     def nbytes(self) -> int:
-        arrays = sum(part.nbytes for part in (self.reading, self.activations) if part is not None)
+        arrays = sum(part.nbytes for part in (self.reading, self.activations, self.probes) if part is not None)
         return _BYTES_A_POSITION * len(self.token_ids) + arrays

@@ -5,10 +5,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lensport.backend.buffers import Floats, Ints
 from lensport.backend.decoder import Activations, Feed
 from lensport.backend.loading import Backend
+from lensport.backend.projection import Wanted
 from lensport.backend.readout import Query, Reading
 from lensport.backend.sampling import Draw
 from lensport.bundle.folder import Bundle
@@ -32,6 +34,8 @@ class _Share:
     readout: int | None = None
     next_token: int | None = None
     next_row: int = 0
+    activations: Floats | None = None
+    probes: NDArray[np.float64] | None = None
 
 
 class ModelRunner:
@@ -61,8 +65,9 @@ class ModelRunner:
         for share, own in zip(shares, rows, strict=True):
             self._ask(share, own, activations, queries)
         readings = self.backend.readout.read(activations.vectors, queries, replay=activations.replayed)
-        kept = self._download(activations, shares, rows)
-        return [self._advance(share, readings, own) for share, own in zip(shares, kept, strict=True)]
+        for share, own in zip(shares, rows, strict=True):
+            self._download(activations, share, own)
+        return [self._advance(share, readings) for share in shares]
 
     def _decode(self, chunks: list[Chunk]) -> tuple[Activations, list[_Share]]:
         feeds: list[Feed] = []
@@ -83,12 +88,16 @@ class ModelRunner:
         return activations, shares
 
     def _project(self, activations: Activations, shares: list[_Share]) -> Ints | None:
-        wanting = [s for s in shares if len(s.read) and max(s.sequence.request.columns) >= self._sites]
-        if not wanting:
-            return None
-        columns = np.array(sorted(set().union(*(share.sequence.request.columns for share in wanting))))
-        tokens = np.sort(np.concatenate([share.tokens for share in wanting]))
-        return self.backend.projector.project(activations, columns[columns >= self._sites] - self._sites, tokens)
+        by_lens: dict[int, list[_Share]] = defaultdict(list)
+        for share in shares:
+            if len(share.read) and max(share.sequence.request.columns) >= self._sites:
+                by_lens[share.sequence.request.lens].append(share)
+        wanted = []
+        for lens, own in by_lens.items():
+            columns = np.array(sorted(set().union(*(share.sequence.request.columns for share in own))))
+            tokens = np.sort(np.concatenate([share.tokens for share in own]))
+            wanted.append(Wanted(lens, columns[columns >= self._sites] - self._sites, tokens))
+        return self.backend.projector.project(activations, wanted) if wanted else None
 
     def _rows(self, share: _Share, activations: Activations, projected: Ints | None) -> Ints:
         """`[positions read, columns]`, as rows of the activations."""
@@ -110,27 +119,43 @@ class ModelRunner:
             share.next_token = share.readout
             share.next_row = rows.size - len(request.columns) + request.columns.index(last_site)
             return
-        draw = None if greedy else Draw(request.temperature, request.seed, share.end - len(request.token_ids))
+        index = share.end - len(request.token_ids)
+        draw = None if greedy else Draw(request.temperature, request.seed, index, request.top_p)
         share.next_token = len(queries)
         queries.append(Query(np.array([last_site * activations.tokens + share.last_token]), 1, draw=draw))
 
-    def _download(self, activations: Activations, shares: list[_Share], rows: list[Ints]) -> list[Floats | None]:
-        wanted = [share.sequence.request.keep_activations for share in shares]
-        if not any(wanted):
-            return [None] * len(shares)
-        vectors = self.backend.device.memory.read(activations.vectors.rows(0, 2 * self._sites * activations.tokens))
-        return [vectors[own] if keep else None for own, keep in zip(rows, wanted, strict=True)]
+    def _download(self, activations: Activations, share: _Share, rows: Ints) -> None:
+        request = share.sequence.request
+        if request.keep_activations and rows.size:
+            share.activations = self._vectors(activations, rows)
+        if request.probes is not None and rows.size:
+            residuals = self._vectors(
+                activations, np.array(request.probe_sites) * activations.tokens + share.tokens[:, None]
+            )
+            share.probes = np.einsum("tsw,pw->tsp", residuals, request.probes, dtype=np.float64)
 
-    def _advance(self, share: _Share, readings: list[Reading], activations: Floats | None) -> Outcome:
+    def _vectors(self, activations: Activations, rows: Ints) -> Floats:
+        """`[positions, columns, width]`. Each column's rows ascend and lie close, so they come in one copy."""
+        memory, vectors = self.backend.device.memory, activations.vectors
+        spans = [memory.read(vectors.rows(int(own[0]), int(own[-1] - own[0]) + 1))[own - own[0]] for own in rows.T]
+        return np.stack(spans, 1)
+
+    def _advance(self, share: _Share, readings: list[Reading]) -> Outcome:
         sequence, start = share.sequence, share.sequence.delivered
         reading, ahead = (None if place is None else readings[place] for place in (share.readout, share.next_token))
-        if not all(found.finite for found in (reading, ahead) if found is not None):
+        finite = [found.finite for found in (reading, ahead) if found is not None]
+        finite += [bool(np.isfinite(found).all()) for found in (share.activations, share.probes) if found is not None]
+        if not all(finite):
             where = f"position {start}" if share.end == start + 1 else f"positions {start} to {share.end - 1}"
             return LensportError(f"the model gave non-finite values (NaN or infinity) at {where}")
         sequence.computed = share.end
         if share.end <= start:
             return []
-        results = [ResultChunk(start, sequence.token_ids[start : share.end], share.read, reading, activations)]
+        results = [
+            ResultChunk(
+                start, sequence.token_ids[start : share.end], share.read, reading, share.activations, share.probes
+            )
+        ]
         sequence.delivered = share.end
         if ahead is not None:
             self._extend(sequence, int(ahead.ids[share.next_row, 0]))
@@ -143,7 +168,16 @@ class ModelRunner:
 
     def _extend(self, sequence: Sequence, token_id: int) -> None:
         sequence.token_ids.append(token_id)
-        if token_id in self._eos_ids:
+        if token_id in self._eos_ids or self._reached_stop(sequence):
             sequence.finish_reason = "stop"
         elif len(sequence.token_ids) == sequence.max_length:
             sequence.finish_reason = "length"
+
+    def _reached_stop(self, sequence: Sequence) -> bool:
+        """Each token has a byte or more, so a stop text that has just ended lies within that many last tokens."""
+        request = sequence.request
+        if not request.stop:
+            return False
+        start = max(len(request.token_ids), len(sequence.token_ids) - max(map(len, request.stop)))
+        tail = b"".join(map(self.bundle.prompter.vocabulary.bytes_of, sequence.token_ids[start:]))
+        return any(stop in tail for stop in request.stop)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lensport.backend.buffers import Ints
 from lensport.engine.request import ResultChunk
 from lensport.errors import LensportError
-from lensport.outputs.numbers import Reported, report
+from lensport.outputs.numbers import Reported, probed, report
 from lensport.service.requests import PreparedRequest
 from lensport.service.service import Event
 from lensport.text.vocabulary import Vocabulary
@@ -51,10 +51,17 @@ class LineEncoder:
             else:
                 yield HEARTBEAT if event is None else encode(event)
             if isinstance(event, messages.Meta):
-                yield b'{"kind":"prompt","tokens":%b}\n' % self.tokens(prepared.request.token_ids)
+                yield b'{"kind":"prompt","tokens":%b}\n' % self.tokens(prepared.request.token_ids, prepared.messages)
 
-    def tokens(self, token_ids: list[int]) -> bytes:
-        return b"[%b]" % b",".join(b'{"position":%d,%b}' % pair for pair in enumerate(self._fields(token_ids)))
+    def tokens(self, token_ids: list[int], owners: list[int | None] | None = None) -> bytes:
+        """`owners` are a chat's tokens' messages."""
+        fields = self._fields(token_ids)
+        if owners is not None:
+            fields = [
+                b'%b,"message":%b' % (own, msgspec.json.encode(owner))
+                for own, owner in zip(fields, owners, strict=True)
+            ]
+        return b"[%b]" % b",".join(b'{"position":%d,%b}' % pair for pair in enumerate(fields))
 
     def _token_lines(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[bytes]:
         request, is_read = prepared.request, set(chunk.read.tolist())
@@ -64,19 +71,23 @@ class LineEncoder:
             fields = self._fields(chunk.token_ids[start : start + at_once])
             positions = range(chunk.first + start, chunk.first + start + len(fields))
             read = [position for position in positions if position in is_read]
-            results = {}
+            results, probes = {}, {}
             if read and chunk.reading is not None:
                 rows = slice(done * len(request.columns), (done + len(read)) * len(request.columns))
                 reported = report(chunk.reading, rows, request.pinned_ids)
                 results = dict(zip(read, self._results(prepared, reported), strict=True))
+                if chunk.probes is not None:
+                    lines = (msgspec.json.encode(probed(prepared.sites, own)) for own in chunk.probes[done:])
+                    probes = {position: b',"probes":' + line for position, line in zip(read, lines, strict=False)}
                 done += len(read)
             yield b"".join(
-                b'{"kind":"token","position":%d,%b,"generated":%b,"results":[%b]}\n'
+                b'{"kind":"token","position":%d,%b,"generated":%b,"results":[%b]%b}\n'
                 % (
                     position,
                     own,
                     b"true" if position >= len(request.token_ids) else b"false",
                     results.get(position, b""),
+                    probes.get(position, b""),
                 )
                 for position, own in zip(positions, fields, strict=True)
             )

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import Ints
 from lensport.backend.readout import Reading
+from lensport_schemas.messages import Probed
 
 Decimals = NDArray[np.float64]
 # Nine digits give back the exact float32.
@@ -42,6 +43,11 @@ def report(reading: Reading, rows: slice, pinned_ids: tuple[int, ...]) -> Report
         shown=shown,
         top_k=k,
     )
+
+
+def probed(sites: list[str], values: Decimals) -> list[Probed]:
+    """From `[sites, probes]`."""
+    return [Probed(*pair) for pair in zip(sites, _rounded(values, _LOGIT_DIGITS).tolist(), strict=True)]
 
 
 _POWERS_OF_TEN = 10.0 ** np.arange(23)

@@ -5,8 +5,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from msgspec import UNSET
+
 from lensport.engine.request import ResultChunk
-from lensport.outputs.numbers import Reported, report
+from lensport.outputs.numbers import Reported, probed, report
 from lensport.service.requests import PreparedRequest, Tokenization
 from lensport.service.service import Event
 from lensport.text.vocabulary import Vocabulary
@@ -29,24 +31,28 @@ class MessageBuilder:
             else:
                 yield event
             if isinstance(event, Meta):
-                yield Prompt(self.tokens(prepared.request.token_ids))
+                yield Prompt(self.tokens(prepared.request.token_ids, prepared.messages))
 
-    def tokens(self, token_ids: list[int]) -> list[PromptToken]:
-        return [PromptToken(position, i, *self._spelling(i)) for position, i in enumerate(token_ids)]
+    def tokens(self, token_ids: list[int], owners: list[int | None] | None = None) -> list[PromptToken]:
+        return [
+            PromptToken(position, i, *self._spelling(i), UNSET if owners is None else owners[position])
+            for position, i in enumerate(token_ids)
+        ]
 
     def tokenized(self, found: Tokenization) -> Tokenized:
-        return Tokenized(
-            self.tokens(found.token_ids), None if found.exact_id is None else self.tokens([found.exact_id])[0]
-        )
+        exact = None if found.exact_id is None else self.tokens([found.exact_id])[0]
+        return Tokenized(self.tokens(found.encoded.token_ids, found.encoded.messages), exact)
 
     def _token_messages(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[Token]:
         request, is_read = prepared.request, set(chunk.read.tolist())
         rows = self._rows(report(chunk.reading, slice(None), request.pinned_ids)) if chunk.reading else iter(())
+        probes = {} if chunk.probes is None else dict(zip(chunk.read.tolist(), chunk.probes, strict=True))
         for position, token_id in enumerate(chunk.token_ids, chunk.first):
             own = list(itertools.islice(rows, len(request.columns) if position in is_read else 0))
             results = [Result(cell.mode, cell.site, *own[cell.column]) for cell in prepared.cells if own]
             text, exact = self._spelling(token_id)
-            yield Token(position, token_id, text, position >= len(request.token_ids), results, exact)
+            values = probed(prepared.sites, probes[position]) if position in probes else None
+            yield Token(position, token_id, text, position >= len(request.token_ids), results, exact, values)
 
     def _rows(self, reported: Reported) -> Iterator[tuple[list[TopToken], list[PinnedToken] | None]]:
         k, (rows, count) = reported.top_k, reported.ids.shape

@@ -1,6 +1,8 @@
 """A bound on the streams that are open. Each holds a server thread, so the bound keeps threads free for the rest."""
 
 import threading
+from dataclasses import dataclass
+from typing import Self
 
 from lensport.errors import Unavailable
 
@@ -22,6 +24,10 @@ class Admission:
                 raise Unavailable(self._full)
             self.taken += 1
 
+    def places(self) -> "Places":
+        self.take()
+        return Places(self)
+
     def release(self, places: int) -> None:
         with self._changed:
             self.taken -= places
@@ -32,3 +38,22 @@ class Admission:
         with self._changed:
             self.closed = True
             self._changed.wait_for(lambda: not self.taken, timeout)
+
+
+@dataclass(slots=True)
+class Places:
+    """Those that one request holds, until the end of a `with` block."""
+
+    admission: Admission
+    count: int = 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.admission.release(self.count)
+
+    def grow_to(self, count: int) -> None:
+        while self.count < count:
+            self.admission.take(self.count)
+            self.count += 1

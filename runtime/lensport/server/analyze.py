@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import falcon
@@ -23,32 +24,33 @@ log = logging.getLogger("lensport")
 
 class Analyze:
     def __init__(
-        self, service: Service, settings: Settings, access: Access, admission: Admission, monitor: Monitor
+        self,
+        service: Service,
+        settings: Settings,
+        access: Access,
+        admission: Admission,
+        bodies: Bodies,
+        monitor: Monitor,
     ) -> None:
         self._service, self._settings, self._access = service, settings, access
         self._admission, self._monitor = admission, monitor
-        self._bodies = Bodies(settings)
+        self._bodies = bodies
         self._encoder = LineEncoder(service.bundle.prompter.vocabulary)
 
     def on_post(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
         self._service.engine.require_alive()
-        self._admission.take()
-        places = 1
-        try:
+        with ExitStack() as stack:
+            places = stack.enter_context(self._admission.places())
             prepared = self._bodies.process(request, self._service.prepare, admitted=True)
-            while places < prepared.request.slots:
-                self._admission.take(places)
-                places += 1
-            job = self._service.submit(prepared, request.env.get("waitress.client_disconnected", lambda: False))
-        except BaseException:
-            self._admission.release(places)
-            raise
+            places.grow_to(prepared.request.slots)
+            job = self._service.submit(prepared, reader_left_of(request))
+            stack.pop_all()
         response.content_type = NDJSON
         # The second header tells nginx not to hold lines back.
         response.set_headers({"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"})
         lines = self._encoder.stream(prepared, self._service.events(prepared, job, self._settings.heartbeat))
-        response.stream = _Stream(_in_pieces(lines, job), partial(self._finish, request, job, places))
+        response.stream = _Stream(_in_pieces(lines, job), partial(self._finish, request, job, places.count))
 
     def on_post_tokenize(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
@@ -58,7 +60,10 @@ class Analyze:
     def _tokenize(self, fields: object) -> bytes:
         found = self._service.checker.tokenize(fields)
         exact = b"null" if found.exact_id is None else self._encoder.tokens([found.exact_id])[1:-1]
-        return b'{"tokens":%b,"token":%b}\n' % (self._encoder.tokens(found.token_ids), exact)
+        return b'{"tokens":%b,"token":%b}\n' % (
+            self._encoder.tokens(found.encoded.token_ids, found.encoded.messages),
+            exact,
+        )
 
     def _finish(self, request: falcon.Request, job: Job, places: int, outcome: str) -> None:
         left = job.reader_left
@@ -66,6 +71,11 @@ class Analyze:
         self._admission.release(places)
         outcome = "disconnected" if left and outcome != "done" else outcome
         self._monitor.finish(request, 200, outcome, prompt_tokens=len(job.request.token_ids), positions=job.positions)
+
+
+def reader_left_of(request: falcon.Request) -> Callable[[], bool]:
+    left: Callable[[], bool] = request.env.get("waitress.client_disconnected", lambda: False)
+    return left
 
 
 def _in_pieces(lines: Iterator[bytes], job: Job) -> Generator[bytes, None, None]:

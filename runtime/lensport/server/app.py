@@ -13,10 +13,12 @@ from lensport.outputs.ndjson import error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.analyze import NDJSON, Analyze, as_lensport_error
+from lensport.server.bodies import Bodies
 from lensport.server.monitor import Monitor
 from lensport.server.options import read_settings
 from lensport.server.settings import Settings
 from lensport.server.status import Status
+from lensport.server.vectors import VectorRoutes
 from lensport.service.service import EngineOptions, start_service
 from lensport_schemas import routes
 
@@ -38,12 +40,18 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         cors: Any = falcon.CORSMiddleware(allow_origins=settings.cors_origin, expose_headers="Retry-After")
         super().__init__(middleware=[monitor, cors] if settings.cors_origin else [monitor])
         status = Status(service, settings, self.admission, self.access.required)
-        analyze = Analyze(service, settings, self.access, self.admission, monitor)
+        bodies = Bodies(settings)
+        analyze = Analyze(service, settings, self.access, self.admission, bodies, monitor)
+        vectors = VectorRoutes(service, self.access, self.admission, bodies)
         self.add_route("/", status, suffix="viewer")
+        self.add_route("/viewer/{name}", status, suffix="module")
         self.add_route(routes.HEALTH, status, suffix="health")
         self.add_route(routes.MANIFEST, status, suffix="manifest")
         self.add_route(routes.ANALYZE, analyze)
         self.add_route(routes.TOKENIZE, analyze, suffix="tokenize")
+        self.add_route(routes.ACTIVATIONS, vectors, suffix="activations")
+        self.add_route(routes.DECOMPOSE, vectors, suffix="decompose")
+        self.add_route(routes.DIRECTION, vectors, suffix="direction")
         self.add_route("/openapi.json", status, suffix="openapi")
         self.add_route("/metrics", monitor)
         self.add_error_handler(Exception, self._refuse)

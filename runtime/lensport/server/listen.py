@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import waitress.server
@@ -82,8 +83,18 @@ def create_server(app: App, listener: socket.socket) -> Any:
         unsent = (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         server.adj.socket_options = [*server.adj.socket_options, unsent]
     server.channel_class = _channel_class(app)
+    server.handle_accept = partial(_accept_several, server, server.handle_accept, threads)
     logging.getLogger("waitress").setLevel(logging.ERROR)
     return server
+
+
+def _accept_several(server: Any, accept_one: Callable[[], None], most: int) -> None:
+    """waitress takes one for each poll of all its connections, so a burst of them would keep the next one waiting."""
+    for _ in range(most):
+        before = len(server.active_channels)
+        accept_one()
+        if len(server.active_channels) == before:
+            return
 
 
 def exit_at_once(number: int, _frame: object) -> None:

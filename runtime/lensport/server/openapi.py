@@ -7,9 +7,16 @@ from typing import Any
 import msgspec
 
 from lensport_schemas.manifest import Manifest
-from lensport_schemas.messages import PROTOCOL, Error, Health, Message, Tokenized
-from lensport_schemas.requests import AnalyzeRequest, TokenizeRequest
-from lensport_schemas.routes import ANALYZE, HEALTH, MANIFEST, TOKENIZE
+from lensport_schemas.messages import PROTOCOL, Decomposition, Direction, Error, Health, Message, Tokenized
+from lensport_schemas.requests import (
+    ActivationsRequest,
+    AnalyzeRequest,
+    DecomposeRequest,
+    DirectionRequest,
+    Input,
+    TokenizeRequest,
+)
+from lensport_schemas.routes import ACTIVATIONS, ANALYZE, DECOMPOSE, DIRECTION, HEALTH, MANIFEST, TOKENIZE
 
 _REFUSALS = {
     "400": "A bad request.",
@@ -21,9 +28,11 @@ _REFUSALS = {
 
 @cache
 def openapi_document() -> dict[str, Any]:
-    types = [Health, Manifest, AnalyzeRequest, Message, TokenizeRequest, Tokenized, Error]
+    types: list[Any] = [Health, Manifest, Message, Error, AnalyzeRequest, TokenizeRequest, Input, Tokenized]
+    types += [ActivationsRequest, DecomposeRequest, Decomposition, DirectionRequest, Direction]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
-    health, manifest, request, message, text, tokens, error = schemas
+    health, manifest, message, error, request, text, given, tokens, *vectors = schemas
+    activations, decompose, decomposition, token, direction = vectors
     refusals = {status: _content(why, error, "application/x-ndjson") for status, why in _REFUSALS.items()}
 
     def post(summary: str, body: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +50,12 @@ def openapi_document() -> dict[str, Any]:
                 request,
                 _content("One message a line.", message, "application/x-ndjson"),
             ),
-            TOKENIZE: post("Split text into tokens.", text, _content("The tokens.", tokens)),
+            TOKENIZE: post("Split text into tokens.", {"anyOf": [text, given]}, _content("The tokens.", tokens)),
+            ACTIVATIONS: post(
+                "Get residuals and projections.", activations, _content("safetensors.", {}, "application/octet-stream")
+            ),
+            DECOMPOSE: post("Write a residual as a few tokens.", decompose, _content("The tokens.", decomposition)),
+            DIRECTION: post("Get a token's direction.", token, _content("At unit length.", direction)),
             "/metrics": {"get": {"responses": {"200": _content("For Prometheus.", {"type": "string"}, "text/plain")}}},
         },
         "components": {

@@ -6,6 +6,7 @@ import falcon
 import msgspec
 from msgspec.structs import replace
 
+from lensport.bundle.lenses import listed_lenses
 from lensport.errors import Unavailable
 from lensport.outputs.ndjson import encode
 from lensport.server.admission import Admission
@@ -13,7 +14,7 @@ from lensport.server.openapi import openapi_document
 from lensport.server.settings import Settings
 from lensport.service.limits import Limits
 from lensport.service.service import Service
-from lensport.viewer import content_security_policy, page
+from lensport.viewer import content_security_policy, modules, page
 from lensport_schemas.manifest import Execution, Serving
 from lensport_schemas.messages import PROTOCOL, Health
 from lensport_schemas.routes import ANALYZE
@@ -35,7 +36,8 @@ class Status:
             path=service.backend.path,
             limits=limits | {"max_context": service.checker.context},
         )
-        self._manifest = replace(bundle.manifest, lensport=replace(bundle.manifest.lensport, serving=serving))
+        build = replace(bundle.manifest.lensport, serving=serving, lenses=listed_lenses(bundle.manifest))
+        self._manifest = replace(bundle.manifest, lensport=build)
 
     def on_get_health(self, _request: falcon.Request, response: falcon.Response) -> None:
         if self._admission.closed:
@@ -61,5 +63,11 @@ class Status:
         response.content_type = falcon.MEDIA_HTML
         response.set_header("Content-Security-Policy", content_security_policy())
         response.text = page()
+
+    def on_get_module(self, _request: falcon.Request, response: falcon.Response, name: str) -> None:
+        if name not in modules():
+            raise falcon.HTTPNotFound
+        response.content_type, response.text = "text/javascript; charset=utf-8", modules()[name]
+        response.cache_control = ["no-cache"]
 
     on_head_health = on_get_health

@@ -47,7 +47,9 @@ def _with_integers(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_integers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [item if type(item) is int else _with_integers(item) for item in value]
+        return [
+            item if type(item) is int or (type(item) is float and item % 1) else _with_integers(item) for item in value
+        ]
     return value
 
 

@@ -1,8 +1,11 @@
 """What one request may ask for."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
 
-from lensport.errors import LensportError
+from lensport.errors import InvalidRequest, LensportError
+
+_MAY_BE_ZERO = ("max_pins", "max_interventions", "max_vectors", "max_probes", "max_atoms", "max_activation_bytes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,12 +19,21 @@ class Limits:
     max_top_k: int = 256
     max_pins: int = 256
     max_interventions: int = 16
+    max_vectors: int = 256
+    max_probes: int = 64
+    max_atoms: int = 64
+    max_activation_bytes: int = 64 * 2**20
 
     def __post_init__(self) -> None:
         for name in Limits.__dataclass_fields__:
-            if getattr(self, name) < (0 if name in ("max_pins", "max_interventions") else 1):
+            if getattr(self, name) < (0 if name in _MAY_BE_ZERO else 1):
                 raise LensportError(f"{name} can't be {getattr(self, name)}")
 
 
 # A caller's own process needs no guarding, so only the model's context bounds a request.
-NO_LIMITS = Limits(**dict.fromkeys(Limits.__dataclass_fields__, 2**31))
+NO_LIMITS = Limits(**dict.fromkeys(Limits.__dataclass_fields__, 2**40))
+
+
+def require_within(items: Sized, limit: int, name: str, setting: str) -> None:
+    if len(items) > limit:
+        raise InvalidRequest(f"{name} has {len(items)} entries, over the limit of {limit} ({setting})")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lensport.backend.decoder import EDIT_ROWS, Edit
+from lensport.backend.decoder import Edit
 from lensport.backend.readout import Reading, concatenated
 from lensport.bundle.folder import Bundle
 from lensport.engine.request import EngineRequest, all_columns
@@ -73,7 +73,7 @@ def _sequence(bundle: Bundle, case: GoldenCase, slot: int) -> Sequence:
     """Higher slots end sooner. Slot 1 has the pins, and slot 2 an edit that changes nothing."""
     length = len(case.token_ids)
     length = length if slot < 2 else max(min(length, _PROMPT_LENGTH), length - 2 * slot.bit_length())
-    nothing = Edit(0, np.zeros((EDIT_ROWS, bundle.width), np.float32), None, needs_twin=False)
+    nothing = Edit(0, np.zeros((bundle.manifest.lensport.edit_rows, bundle.width), np.float32), None, needs_twin=False)
     request = EngineRequest(
         token_ids=case.token_ids[: min(length, _PROMPT_LENGTH) if slot == 2 else length],
         columns=tuple(dict.fromkeys(all_columns(len(bundle.sites)))),

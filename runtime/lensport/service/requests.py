@@ -2,22 +2,26 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lensport.backend.decoder import Edit
-from lensport.bundle.folder import Bundle
-from lensport.engine.edits import edits_of
-from lensport.engine.request import EngineRequest, column_of
-from lensport.errors import InvalidRequest, UnsupportedSite, brief
-from lensport.service.body import typed
-from lensport.service.limits import Limits
-from lensport.text.chat import Chat
-from lensport_schemas.requests import AnalyzeRequest, Intervention, Mode, Steer, Swap, TokenizeRequest
+import msgspec
+import numpy as np
 
-_STRONGEST_STEER = 1e6
-_CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+from lensport.backend.buffers import Ints
+from lensport.bundle.folder import Bundle
+from lensport.engine.request import EngineRequest, column_of
+from lensport.errors import InvalidRequest
+from lensport.service.body import typed
+from lensport.service.interventions import checked_edits, checked_vectors, described
+from lensport.service.limits import Limits, require_within
+from lensport.service.names import lens_index, require_real, site_indices
+from lensport.text.chat import Chat
+from lensport.text.prompts import Encoded
+from lensport_schemas.requests import ActivationsRequest, AnalyzeRequest, Input, Mode, TokenizeRequest
+
+_INPUTS = ("prompt", "chat", "input_token_ids")
+_MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,122 +33,181 @@ class Cell:
     column: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PreparedRequest:
+    """`messages` are as in `Encoded`. `interventions` and `ignored` are for `meta`."""
+
     request: EngineRequest
     sites: list[str]
     modes: list[Mode]
     cells: list[Cell]
+    messages: list[int | None] | None
+    interventions: list[dict[str, Any]]
+    ignored: list[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Tokenization:
     """`exact_id` is the one token that has the text's very bytes."""
 
-    token_ids: list[int]
+    encoded: Encoded
     exact_id: int | None
 
 
 class RequestChecker:
     def __init__(self, bundle: Bundle, limits: Limits, context: int) -> None:
-        self._bundle, self._limits = bundle, limits
-        self._site_index = {site: index for index, site in enumerate(bundle.sites)}
-        self.context = context
+        self._bundle, self.limits, self.context = bundle, limits, context
 
     def prepare(self, fields: Any) -> PreparedRequest:
-        request = typed(fields, AnalyzeRequest)
-        limits, pins, interventions = (
-            self._limits,
-            request.pinned_token_ids or [],
-            request.interventions or [],
+        request, bundle = typed(fields, AnalyzeRequest), self._bundle
+        self._check_readout(request)
+        modes, lens = list(dict.fromkeys(request.modes)), lens_index(bundle, request.lens)
+        sites = site_indices(bundle, request.sites, bundle.lenses[lens] if "jacobian" in modes else None)
+        encoded, interventions = self._encode(request, fields), request.interventions or []
+        wanted = [
+            (bundle.sites[site], mode, column_of(site, mode, len(bundle.sites))) for site in sites for mode in modes
+        ]
+        columns = tuple(dict.fromkeys(column for _, _, column in wanted))
+        prompt_length = len(encoded.token_ids)
+        length = min(prompt_length + request.max_new_tokens, self.context)
+        checked = EngineRequest(
+            token_ids=encoded.token_ids,
+            columns=columns,
+            max_new_tokens=length - prompt_length,
+            top_k=request.top_k,
+            words_only=request.filter_non_word_tokens,
+            pinned_ids=tuple(request.pinned_token_ids or ()),
+            logprobs=request.logprobs,
+            temperature=request.temperature,
+            top_p=1.0 if request.top_p is None else request.top_p,
+            seed=secrets.randbits(32) if request.seed is None else request.seed,
+            stop=_stop_texts(request),
+            lens=lens,
+            edits=checked_edits(bundle, bundle.lenses[lens], interventions, self.limits, self.context),
+            read_positions=self._read_positions(request, prompt_length, length),
+            probes=checked_vectors(request.probes, bundle.width, "probes") if request.probes else None,
+            probe_sites=tuple(sites),
         )
+        return PreparedRequest(
+            request=checked,
+            sites=[bundle.sites[site] for site in sites],
+            modes=modes,
+            cells=[Cell(site, mode, columns.index(column)) for site, mode, column in wanted],
+            messages=encoded.messages,
+            interventions=[described(each) for each in interventions],
+            ignored=[*unknown_keys(fields, request), *encoded.ignored, *_idle(request, fields, prompt_length, length)],
+        )
+
+    def prepare_activations(self, fields: Any) -> PreparedRequest:
+        """Its columns are each site's projection, then its residual."""
+        request = typed(fields, ActivationsRequest)
+        prepared = self.prepare(
+            {key: fields[key] for key in request.__struct_fields__ if key in fields} | {"max_new_tokens": 0}
+        )
+        asked = prepared.request
+        size = 4 * self._bundle.width * len(prepared.cells) * len(asked.positions_read(0, len(asked.token_ids)))
+        if size > self.limits.max_activation_bytes:
+            over = f"over the limit of {self.limits.max_activation_bytes} (max_activation_bytes)"
+            raise InvalidRequest(f"these activations take {size} bytes, {over}; name fewer sites or read_positions")
+        columns = tuple(asked.columns[cell.column] for cell in prepared.cells)
+        return replace(
+            prepared,
+            request=replace(asked, columns=columns, keep_activations=True),
+            ignored=[*unknown_keys(fields, request), *prepared.ignored],
+        )
+
+    def tokenize(self, fields: Any) -> Tokenization:
+        if isinstance(fields, dict) and "text" not in fields and set(fields) & set(_INPUTS):
+            return Tokenization(self._encode(typed(fields, Input), fields), None)
+        request, prompter = typed(fields, TokenizeRequest), self._bundle.prompter
+        token_ids = prompter.text_ids(request.text, self.context)
+        self._require_usable(token_ids, "text")
+        return Tokenization(
+            Encoded(token_ids), prompter.vocabulary.id_of(request.bytes_base64 or request.text.encode())
+        )
+
+    def _check_readout(self, request: AnalyzeRequest) -> None:
+        limits, pins = self.limits, request.pinned_token_ids or []
         if request.top_k > limits.max_top_k:
             raise InvalidRequest(f"top_k {request.top_k} is over the limit of {limits.max_top_k} (max_top_k)")
         if not math.isfinite(request.temperature):
             raise InvalidRequest("temperature must be finite")
-        _within(pins, limits.max_pins, "pinned_token_ids", "max_pins")
-        _within(interventions, limits.max_interventions, "interventions", "max_interventions")
-        self._require_real(pins, "pinned_token_ids")
-        sites = self._bundle.sites if request.sites is None else self._known_sites(request.sites)
-        modes, token_ids = list(dict.fromkeys(request.modes)), self._token_ids(request, fields)
-        wanted = [(s, m, column_of(self._site_index[s], m, len(self._site_index))) for s in sites for m in modes]
-        columns = tuple(dict.fromkeys(column for _, _, column in wanted))
-        checked = EngineRequest(
-            token_ids=token_ids,
-            columns=columns,
-            max_new_tokens=min(request.max_new_tokens, self.context - len(token_ids)),
-            top_k=request.top_k,
-            words_only=request.filter_non_word_tokens,
-            pinned_ids=tuple(pins),
-            logprobs=request.logprobs,
-            temperature=request.temperature,
-            seed=secrets.randbits(32) if request.seed is None else request.seed,
-            edits=tuple(edit for intervention in interventions for edit in self._edits(intervention)),
-        )
-        cells = [Cell(site, mode, columns.index(column)) for site, mode, column in wanted]
-        return PreparedRequest(checked, sites, modes, cells)
+        require_within(pins, limits.max_pins, "pinned_token_ids", "max_pins")
+        require_within(request.probes or [], limits.max_probes, "probes", "max_probes")
+        require_real(self._bundle, pins, "pinned_token_ids")
 
-    def tokenize(self, fields: Any) -> Tokenization:
-        request, prompter = typed(fields, TokenizeRequest), self._bundle.prompter
-        token_ids = self._usable(prompter.text_ids(request.text, self.context), "text")
-        return Tokenization(token_ids, prompter.vocabulary.id_of(request.bytes_base64 or request.text.encode()))
-
-    def _token_ids(self, request: AnalyzeRequest, fields: Any) -> list[int]:
+    def _encode(self, request: Input, fields: Any) -> Encoded:
         """A chat's messages come from `fields`, which has all their keys."""
-        given = [name for name in ("prompt", "chat", "input_token_ids") if getattr(request, name) is not None]
-        if len(given) != 1:
+        given = [name for name in Input.__struct_fields__ if getattr(request, name) is not None]
+        inputs, others = [name for name in given if name in _INPUTS], [name for name in given if name not in _INPUTS]
+        if len(inputs) != 1:
             raise InvalidRequest(
-                f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(given) or 'none'}"
+                f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(inputs) or 'none'}"
             )
-        if request.chat is None and (unused := [name for name in _CHAT_FIELDS if getattr(request, name) is not None]):
-            raise InvalidRequest(f"{unused[0]} goes with `chat`, not with `{given[0]}`")
+        if request.chat is None and others:
+            raise InvalidRequest(f"{others[0]} goes with `chat`, not with `{inputs[0]}`")
         if request.prompt is not None:
-            ids = self._bundle.prompter.prompt_ids(request.prompt, self.context)
+            encoded = Encoded(self._bundle.prompter.prompt_ids(request.prompt, self.context))
         elif request.chat is not None:
-            _within(request.chat, self._limits.max_chat_messages, "chat", "max_chat_messages")
+            require_within(request.chat, self.limits.max_chat_messages, "chat", "max_chat_messages")
             endings = (request.add_generation_prompt, request.continue_final_message)
             chat = Chat(fields["chat"], request.tools, request.chat_template_kwargs or {}, *endings)
-            ids = self._bundle.prompter.chat_ids(chat, self.context)
+            encoded = self._bundle.prompter.encode_chat(chat, self.context)
         else:
-            ids = request.input_token_ids or []
-        if not ids:
-            raise InvalidRequest(f"{given[0]} is empty: it has no tokens to read")
-        return self._usable(ids, given[0])
+            encoded = Encoded(request.input_token_ids or [])
+        if not encoded.token_ids:
+            raise InvalidRequest(f"{inputs[0]} is empty: it has no tokens to read")
+        self._require_usable(encoded.token_ids, inputs[0])
+        return encoded
 
-    def _usable(self, ids: list[int], name: str) -> list[int]:
+    def _require_usable(self, ids: list[int], name: str) -> None:
         if len(ids) > self.context:
             raise InvalidRequest(f"{name} has more tokens than the context limit of {self.context} (max_context)")
-        self._require_real(ids, name)
-        return ids
+        require_real(self._bundle, ids, name)
 
-    def _require_real(self, ids: Iterable[int], name: str) -> None:
-        for token_id in ids:
-            if not self._bundle.prompter.vocabulary.is_real(token_id):
-                size = self._bundle.manifest.tokenizer.vocabulary_size
-                raise InvalidRequest(f"{name} has id {token_id}, which is none of this model's {size} real tokens")
-
-    def _known_sites(self, sites: list[str]) -> list[str]:
-        unique, known = list(dict.fromkeys(sites)), self._bundle.sites
-        for site in unique:
-            if site not in self._site_index:
-                unbroken = self._bundle.manifest.sites[-1].order == len(known) - 1
-                has = f"{known[0]} to {known[-1]}" if unbroken else ", ".join(known)
-                raise UnsupportedSite(f"no site {brief(site)}; this bundle has {has}")
-        return unique
-
-    def _edits(self, intervention: Intervention) -> list[Edit]:
-        other = [intervention.with_token_id] if isinstance(intervention, Swap) else []
-        self._require_real([intervention.token_id, *other], "an intervention")
-        _within(intervention.positions or [], self.context, "an intervention's positions", "max_context")
-        if isinstance(intervention, Steer) and not abs(intervention.strength) <= _STRONGEST_STEER:
-            raise InvalidRequest(
-                f"strength {intervention.strength:g} is over the limit of {_STRONGEST_STEER:g} in size"
-            )
-        return edits_of(
-            self._bundle, intervention, [self._site_index[s] for s in self._known_sites(intervention.sites)]
-        )
+    def _read_positions(self, request: AnalyzeRequest, prompt_length: int, length: int) -> Ints | None:
+        if request.read_from is not None:
+            if request.read_positions is not None:
+                raise InvalidRequest("give read_positions or read_from, not both")
+            return np.arange(min(length, max(0, _absolute(request.read_from, prompt_length))), length)
+        if request.read_positions is None:
+            return None
+        require_within(request.read_positions, self.context, "read_positions", "max_context")
+        positions = {_absolute(position, prompt_length) for position in request.read_positions}
+        return np.array(sorted(position for position in positions if 0 <= position < length), np.int64)
 
 
-def _within(items: Sized, limit: int, name: str, setting: str) -> None:
-    if len(items) > limit:
-        raise InvalidRequest(f"{name} has {len(items)} entries, over the limit of {limit} ({setting})")
+def unknown_keys(fields: dict[str, Any], request: msgspec.Struct) -> list[str]:
+    """A lone surrogate, which no client could read back, is spelled out."""
+    return [key.encode(errors="backslashreplace").decode() for key in fields if key not in request.__struct_fields__]
+
+
+def _absolute(position: int, prompt_length: int) -> int:
+    return position if position >= 0 else prompt_length + position
+
+
+def _stop_texts(request: AnalyzeRequest) -> tuple[bytes, ...]:
+    texts = [request.stop] if isinstance(request.stop, str) else request.stop or []
+    if len(texts) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in texts):
+        raise InvalidRequest(f"stop is over the limit of {_MOST_STOPS} texts of {_LONGEST_STOP} characters")
+    return tuple(text.encode(errors="surrogatepass") for text in texts)
+
+
+def _idle(request: AnalyzeRequest, fields: Any, prompt_length: int, length: int) -> list[str]:
+    """The paths of positions outside the sequence, edits' unknown keys, and fields with nothing to act on."""
+
+    def outside(name: str, positions: list[int] | None) -> list[str]:
+        return [f"{name}[{i}]" for i, p in enumerate(positions or []) if not 0 <= _absolute(p, prompt_length) < length]
+
+    paths = outside("read_positions", request.read_positions)
+    for number, (each, given) in enumerate(
+        zip(request.interventions or [], fields.get("interventions") or [], strict=True)
+    ):
+        own = [key for key in unknown_keys(given, each) if key != "kind"] + outside("positions", each.positions)
+        paths += [f"interventions[{number}].{path}" for path in own]
+    idle = {
+        "read_from": request.read_from is not None and request.read_from >= length,
+        "top_p": request.top_p not in (None, 1) and not request.temperature,
+        "probes": bool(request.probes) and request.sites == [],
+    }
+    return paths + [name for name, is_idle in idle.items() if is_idle]

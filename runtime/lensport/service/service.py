@@ -58,18 +58,24 @@ class Service:
         """`Meta`, the results as arrays, then `Done`. An error is raised, and closing it cancels the job."""
         prompt_length, token_ids = len(prepared.request.token_ids), []
         try:
-            yield self._meta(prepared)
+            yield self.meta(prepared)
             for chunk in job.results(patience):
                 token_ids += chunk.token_ids if chunk else []
                 yield chunk
         finally:
             job.cancel()
-        generated = token_ids[prompt_length : -1 if job.finish_reason == "stop" else None]
         yield Done(
-            len(token_ids), prompt_length, self.bundle.prompter.vocabulary.text_of(*generated), job.finish_reason
+            len(token_ids), prompt_length, self._completion(prepared, token_ids[prompt_length:]), job.finish_reason
         )
 
-    def _meta(self, prepared: PreparedRequest) -> Meta:
+    def _completion(self, prepared: PreparedRequest, generated: list[int]) -> str:
+        """Without the EOS, or the stop text and what follows it."""
+        eos_ids, vocabulary = self.bundle.manifest.lensport.text.eos_ids, self.bundle.prompter.vocabulary
+        text = b"".join(vocabulary.bytes_of(token_id) for token_id in generated if token_id not in eos_ids)
+        end = min((text.index(stop) for stop in prepared.request.stop if stop in text), default=None)
+        return text[:end].decode(errors="replace")
+
+    def meta(self, prepared: PreparedRequest) -> Meta:
         request, manifest = prepared.request, self.bundle.manifest
         return Meta(
             protocol=PROTOCOL,
@@ -81,6 +87,10 @@ class Service:
             prompt_length=len(request.token_ids),
             max_new_tokens=request.max_new_tokens,
             seed=request.seed if request.temperature > 0 else None,
+            bundle_digest=self.bundle.digest,
+            lens=self.bundle.lenses[request.lens].name,
+            interventions=prepared.interventions,
+            ignored=prepared.ignored,
         )
 
 

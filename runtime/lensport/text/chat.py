@@ -1,8 +1,10 @@
 """A model's chat template, rendered as transformers renders it. Messages are data, never templates."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
@@ -15,7 +17,7 @@ from lensport.errors import InvalidRequest, brief, first_line
 Message = Mapping[str, Any]
 # transformers' own, so that a template which measures or cuts a message sees the same text.
 _CUT = "CONTINUE_FINAL_MESSAGE_TAG "
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
@@ -72,6 +74,24 @@ class ChatTemplate:
         # A template that trimmed the mark's trailing space would have trimmed the message's too.
         return before if after.startswith(" ") else before.rstrip()
 
+    def unread(self, chat: Chat, rendered: str) -> list[str]:
+        """The paths of the chat's keys that the template never names, unless leaving them out changes its text."""
+        names = set(re.findall(r"\w+", self._source)) | {"role", "content"}
+        names |= set(REASONING_KEYS) if names & {"thinking", "reasoning_content"} else set()
+        paths = [f"chat_template_kwargs.{key}" for key in chat.variables if key not in names]
+        paths += ["tools"] * (bool(chat.tools) and "tools" not in names)
+        keys = [
+            f"chat[{index}].{key}"
+            for index, message in enumerate(chat.messages)
+            for key, value in message.items()
+            if key not in names and value is not None
+        ]
+        if keys:
+            plain = [{key: value for key, value in message.items() if key in names} for message in chat.messages]
+            with suppress(InvalidRequest):
+                paths += keys if self.render(replace(chat, messages=plain)) == rendered else []
+        return paths
+
     def _render(self, messages: list[dict[str, Any]], chat: Chat) -> str:
         own = {"messages": messages, "tools": chat.tools, "documents": None, "add_generation_prompt": chat.opens_a_turn}
         try:
@@ -83,7 +103,7 @@ class ChatTemplate:
 def _normalized(message: Message) -> dict[str, Any]:
     """transformers drops null keys, and gives reasoning under both of the names that templates read."""
     kept = {key: value for key, value in message.items() if value is not None}
-    reasoning = [kept[key] for key in _REASONING_KEYS if key in kept]
+    reasoning = [kept[key] for key in REASONING_KEYS if key in kept]
     return {"thinking": reasoning[0], **kept, "reasoning_content": reasoning[0]} if reasoning else kept
 
 

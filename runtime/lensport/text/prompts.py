@@ -2,11 +2,24 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from lensport.errors import InvalidRequest
 from lensport.text.chat import Chat, ChatTemplate
+from lensport.text.spans import message_spans
 from lensport.text.vocabulary import Vocabulary
 from lensport_schemas.manifest import TextRules
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """For a chat, `messages` has each token's message, or None for the template's own text."""
+
+    token_ids: list[int]
+    messages: list[int | None] | None = None
+    ignored: list[str] = field(default_factory=list)
 
 
 class Prompter:
@@ -23,6 +36,25 @@ class Prompter:
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def chat_ids(self, chat: Chat, limit: int | None = None) -> list[int]:
+        return self.text_ids(self._template_for(chat).render(chat), limit)
+
+    def encode_chat(self, chat: Chat, limit: int) -> Encoded:
+        template = self._template_for(chat)
+        rendered = template.render(chat)
+        token_ids = self.text_ids(rendered, limit)
+        if len(token_ids) > limit:
+            return Encoded(token_ids)
+        owners = np.full(len(rendered) + 1, -1)
+        for span in message_spans(template, chat, rendered):
+            owners[span.start : span.end] = span.message
+        found = [int(owners[start : max(end, start + 1)].max()) for start, end in self.vocabulary.offsets(rendered)]
+        return Encoded(token_ids, [None if owner < 0 else owner for owner in found], template.unread(chat, rendered))
+
+    def text_ids(self, text: str, limit: int | None = None) -> list[int]:
+        """With no special tokens added."""
+        return self._encode(text, limit, special_tokens=False)
+
+    def _template_for(self, chat: Chat) -> ChatTemplate:
         template = self.templates.get(
             "tool_use" if chat.tools is not None and "tool_use" in self.templates else "default"
         )
@@ -35,11 +67,7 @@ class Prompter:
             if found := self.vocabulary.added_token_in(given):
                 cause = f"this model's tokenizer escapes {found} inside a message, which lensport does not do"
                 raise InvalidRequest(f"{cause}; send input_token_ids")
-        return self.text_ids(template.render(chat), limit)
-
-    def text_ids(self, text: str, limit: int | None = None) -> list[int]:
-        """With no special tokens added."""
-        return self._encode(text, limit, special_tokens=False)
+        return template
 
     def _encode(self, text: str, limit: int | None, *, special_tokens: bool) -> list[int]:
         if limit is not None:

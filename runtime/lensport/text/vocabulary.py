@@ -97,12 +97,21 @@ class Vocabulary:
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)
         return list(encoding.ids)
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Each token's characters, with no special tokens added."""
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        return list(encoding.offsets)
+
     def _is_word(self, token_id: int) -> bool:
         try:
             text = self.bytes_of(token_id).decode()
         except UnicodeDecodeError:
             return False
-        return any(unicodedata.category(c)[0] in "LN" for c in text)
+        return is_word(text)
+
+
+def is_word(text: str) -> bool:
+    return any(unicodedata.category(c)[0] in "LN" for c in text)
 
 
 def _decoder_steps(decoder: Any) -> set[str]:

@@ -1,29 +1,31 @@
 """How well the two halves of a corpus agree on J, and whether more prompts would help."""
 
 import statistics
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lensport_exporter.fit.checkpoint import Checkpoint
 from lensport_schemas.manifest import site_id
 from lensport_schemas.reports import Agreement
 
 _SETTLED = 0.1
 
 
-def split_half(checkpoint: Checkpoint) -> list[Agreement] | None:
-    """None until each half has a prompt."""
-    even_count, odd_count = checkpoint.progress.counts
+def split_half(
+    blocks: Sequence[int], halves: Iterable[Sequence[np.ndarray]], counts: Sequence[int]
+) -> list[Agreement] | None:
+    """`halves` has each block's two means, of `counts` prompts. None until each half has a prompt."""
+    even_count, odd_count = counts
     if not odd_count:
         return None
     total = even_count + odd_count
     agreements = []
-    for block, even_sum, odd_sum in zip(checkpoint.progress.identity.sites, *checkpoint.halves, strict=False):
-        even, odd = even_sum.astype(np.float64) / even_count, odd_sum.astype(np.float64) / odd_count
+    for block, pair in zip(blocks, halves, strict=True):
+        even, odd = (mean.astype(np.float64) for mean in pair)
         cosine = np.vdot(even, odd) / (np.linalg.norm(even) * np.linalg.norm(odd))
         # With a prompt's variance v, the halves' difference has v n / (a b), and the mean of all has v / n.
         noise = np.linalg.norm(even - odd) * np.sqrt(even_count * odd_count) / total
-        error = noise / np.linalg.norm((even_sum + odd_sum) / total)
+        error = noise / np.linalg.norm((even * even_count + odd * odd_count) / total)
         agreements.append(Agreement(site_id(block), round(float(cosine), 6), round(float(error), 6)))
     return agreements
 

@@ -1,0 +1,64 @@
+"""The exporter's commands as functions. They import torch only when run, so `lensport --help` works without it."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from lensport.bundle.sites import blocks_of
+from lensport.errors import LensportError
+from lensport_exporter.recipes import read_recipe
+from lensport_schemas.recipe import FitSettings, Recipe
+
+# Each fit setting's option.
+_FIT_OPTIONS = {name: name for name in FitSettings.__struct_fields__} | {"dtype": "fit_dtype"}
+
+
+def export(model: str | PathLike[str], out: str | PathLike[str], **options: Any) -> str:
+    recipe = _recipe(model, options)
+    with export_extra():
+        from lensport_exporter import pipeline
+    return pipeline.export(recipe, Path(out))
+
+
+def fit(model: str | PathLike[str], out: str | PathLike[str], **options: Any) -> bool:
+    """Whether this process wrote the lens: under `torchrun`, only one does."""
+    if unused := [name for name in ("lens", "quantize", "allow_other_model") if name in options]:
+        raise LensportError(f"{unused[0]} is an option of export, not of fit")
+    recipe = _recipe(model, {"fit_dtype": options.pop("dtype", None), **options})
+    with export_extra():
+        from lensport_exporter import pipeline
+    return pipeline.fit(recipe, Path(out))
+
+
+@contextmanager
+def export_extra() -> Iterator[None]:
+    for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
+        os.environ.setdefault(name, value)
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LensportError(f"this command needs {error.name}: pip install 'lensport[export]'") from error
+
+
+def _recipe(model: str | PathLike[str], options: dict[str, Any]) -> Recipe:
+    options = {name: _plain(value) for name, value in options.items() if value not in (None, [], ())}
+    fit_options = {field: options.pop(name, None) for field, name in _FIT_OPTIONS.items()}
+    if fit_options["sites"] is not None:
+        fit_options["sites"] = blocks_of(fit_options["sites"])
+    if isinstance(fit_options["tune_on"], str):
+        fit_options["tune_on"] = [fit_options["tune_on"]]
+    if isinstance(lenses := options.get("lens"), list | str):
+        options["lens"], *options["other_lenses"] = [lenses] if isinstance(lenses, str) else lenses
+    return read_recipe(os.fspath(model), options, fit_options)
+
+
+def _plain(value: Any) -> Any:
+    """Paths become text, and lenses by name become `NAME=SOURCE`."""
+    if isinstance(value, Mapping):
+        return [f"{name}={source}" for name, source in value.items()]
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [_plain(each) for each in value]
+    return os.fspath(value) if isinstance(value, PathLike) else value

@@ -1,0 +1,72 @@
+"""A bundle's further lenses. Each is a lens folder of its own inside the bundle, and no graph depends on it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lensport.bundle import fingerprints, layout
+from lensport.errors import LensportError
+from lensport.terminal import note
+from lensport_exporter.lenses.adopt import Host, adopt_lens
+from lensport_exporter.lenses.formats import read_stored
+from lensport_exporter.lenses.named import LensArgument, require_distinct
+from lensport_exporter.lenses.published import locate_lens
+from lensport_exporter.lenses.transports import JacobianLens, write_lens
+from lensport_schemas.manifest import Manifest, NamedLens
+
+
+def named_lens(folder: Path, artifact: str, name: str, lens: JacobianLens) -> NamedLens:
+    description = lens.description
+    return NamedLens(
+        name=name,
+        method=description.method,
+        origin=lens.origin,
+        artifact=artifact,
+        fingerprint=fingerprints.of_file(folder / artifact),
+        blocks=lens.blocks,
+        target_block=lens.blocks[-1] if description.target_block is None else description.target_block,
+        n_prompts=description.n_prompts,
+        add_bos=description.add_bos,
+        tuned_on=description.tuned_on,
+    )
+
+
+def write_further(
+    folder: Path,
+    arguments: Sequence[LensArgument],
+    host: Host,
+    sites: list[int],
+    taken: list[str],
+    *,
+    allow_other_model: bool,
+) -> list[NamedLens]:
+    """After the lenses whose names are `taken`. Only the blocks that are `sites` of the bundle are kept."""
+    written: list[NamedLens] = []
+    for number, argument in enumerate(arguments, len(taken)):
+        located = locate_lens(argument.source, host.name)
+        stored = read_stored(located.path)
+        name = argument.name or stored.description.method
+        require_distinct([*taken, *(lens.name for lens in written), name])
+        kept = [block for block in sites if block in stored.transports]
+        lens = adopt_lens(located, stored, host, kept, allow_other_model=allow_other_model)
+        if len(lens.blocks) == 1:
+            raise LensportError(f"{stored.path} has none of this bundle's sites, which are its first lens's blocks")
+        if dropped := sorted(set(stored.transports) - set(sites)):
+            note(f"Warning: {name} loses blocks {dropped}, since a bundle's sites are its first lens's blocks")
+        own = folder / layout.lens_folder(number)
+        own.mkdir(parents=True)
+        write_lens(own, lens)
+        written.append(named_lens(folder, f"{layout.lens_folder(number)}/{layout.TRANSPORTS}", name, lens))
+    return written
+
+
+def with_further(manifest: Manifest, lenses: Sequence[NamedLens]) -> Manifest:
+    build = manifest.lensport
+    sources = [str(LensArgument(lens.name, lens.origin.source)) for lens in lenses]
+    recipe = replace(
+        build.recipe,
+        other_lenses=[*build.recipe.other_lenses, *sources],
+        allow_other_model=build.recipe.allow_other_model or any(lens.origin.model_match == "other" for lens in lenses),
+    )
+    return replace(manifest, lensport=replace(build, recipe=recipe, lenses=[*build.lenses, *lenses]))

@@ -1,0 +1,142 @@
+"""Lenses saved by `torch.save`: the reference's files and checkpoints, R-lenses, J++ and tuned lenses."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from lensport.errors import LensportError, brief
+from lensport_exporter import atomic
+from lensport_exporter.lenses.stored import StoredLens
+from lensport_exporter.lenses.transports import Description
+
+TUNED_WEIGHTS, TUNED_CONFIG = "params.pt", "config.json"
+_LONGEST_STATEMENT = 500
+_BIAS_TOLERANCE = 1e-3
+
+
+def read_pickled(path: Path) -> StoredLens:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A refused pickle and a broken archive raise unrelated types.
+        raise LensportError(f"{path} is not a .pt file of plain tensors; pickled code is never run") from error
+    keys = set(content) if isinstance(content, dict) else set()
+    if keys & {"J", "jacobian_sum"}:
+        return _read_reference(path, content)
+    if "parameters" in keys:
+        return _read_jpp(path, content)
+    if "0.weight" in keys:
+        return _read_tuned(path, content)
+    raise LensportError(f"{path} is not a lens: it has no `J`, `jacobian_sum`, `parameters` or `0.weight`")
+
+
+def write_pt(stored: StoredLens, path: Path) -> None:
+    """In the reference's format, which leaves out the last block, and in float32, which can't overflow."""
+    blocks, description = sorted(stored.transports)[:-1], stored.description
+    content = {
+        "J": {block: stored.transports[block].float().clone() for block in blocks},
+        "n_prompts": description.n_prompts or 0,
+        "source_layers": blocks,
+        "d_model": len(stored.transports[blocks[0]]),
+        "lensport": {"model": description.model_name, **msgspec.to_builtins(description)},
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(path) as file:
+        torch.save(content, file)
+
+
+def _read_reference(path: Path, content: dict[str, Any]) -> StoredLens:
+    """The reference puts a BOS before its prompts wherever the tokenizer has one."""
+    provenance = _first_given(content.get("provenance"), {})
+    matrices, count, notes = content.get("J"), _first_given(content.get("n_prompts"), provenance.get("n_prompts")), []
+    if matrices is None:
+        count = content["n_done"]
+        if count < 1:
+            raise LensportError(f"{path} is the checkpoint of a fit that finished no prompt")
+        matrices = {block: total.float() / count for block, total in content["jacobian_sum"].items()}
+        notes.append(f"{path.name} is the checkpoint of an unfinished fit, here averaged over its {count} prompts.")
+    stated = _statements({"target_layer": content.get("target_layer"), **provenance})
+    _require_block_outputs(path, stated)
+    by_relevance = any(re.search(r"(?i)\b(relp|lrp|relevance|r[-_]lens)\b", text) for text in stated.values())
+    description = Description(
+        method="relevance" if by_relevance or path.parent.name == "r-lens" else "jacobian",
+        target_block=_integer(_first_given(provenance.get("target_layer"), content.get("target_layer"))),
+        n_prompts=_integer(count),
+        add_bos=True,
+        model_name=stated.get("model_id"),
+    )
+    if ours := content.get("lensport"):
+        known = {"n_prompts": description.n_prompts, "model_name": ours.get("model"), **ours}
+        description = msgspec.convert(known, Description)
+    return StoredLens(path=path, transports=_by_block(matrices), description=description, stated=stated, notes=notes)
+
+
+def _read_jpp(path: Path, content: dict[str, Any]) -> StoredLens:
+    config, matrices = content.get("config") or {}, content["parameters"]["jacobians"]
+    if not isinstance(matrices, Mapping):
+        matrices = dict(zip(content["source_layers"], matrices, strict=True))
+    stated = _statements(config)
+    _require_block_outputs(path, stated)
+    description = Description(
+        method="jpp",
+        target_block=_integer(config.get("relative_end_transport_layer", -1)),
+        n_prompts=_integer(config.get("num_prompts_trained_on")),
+        add_bos=True,
+        model_name=stated.get("hf_model_name"),
+    )
+    return StoredLens(path=path, transports=_by_block(matrices), description=description, stated=stated)
+
+
+def _read_tuned(path: Path, content: dict[str, Tensor]) -> StoredLens:
+    """Translator i reads block i's input, which is the output of block i - 1, and gives `h + A h + b`.
+
+    That is `J (h - mean)`, with `J = I + A` and `J mean = -b`.
+    """
+    beside = path.with_name(TUNED_CONFIG)
+    stated = _statements(json.loads(beside.read_bytes()) if beside.is_file() else {})
+    depth, width = sum(name.endswith(".weight") for name in content), len(content["0.weight"])
+    transports, means = {}, {}
+    for block in range(depth - 1):
+        transports[block] = torch.eye(width) + content[f"{block + 1}.weight"].float()
+        bias = content.get(f"{block + 1}.bias", torch.zeros(width)).float()
+        means[block] = -torch.linalg.solve_ex(transports[block].double(), bias.double()).result.float()
+        if not (transports[block] @ means[block] + bias).norm() <= _BIAS_TOLERANCE * bias.norm():
+            raise LensportError(f"{path}: translator {block + 1} is singular or not finite, so its bias can't be kept")
+    return StoredLens(
+        path=path,
+        transports=transports,
+        source_means=means,
+        target_mean=torch.zeros(width),
+        description=Description(method="tuned", model_name=stated.get("base_model_name_or_path")),
+        depth=depth,
+        stated=stated,
+    )
+
+
+def _require_block_outputs(path: Path, stated: dict[str, str]) -> None:
+    if (point := stated.get("capture_point", "block_output")) != "block_output":
+        raise LensportError(f"{path} has capture_point {brief(point)}, and lensport reads only block_output")
+    if (reduction := stated.get("stream_reduce", "none")).lower() not in ("none", ""):
+        raise LensportError(f"{path} has stream_reduce {brief(reduction)}: its model has several residual streams")
+
+
+def _statements(found: Mapping[str, Any]) -> dict[str, str]:
+    plain = {key: value for key, value in found.items() if not isinstance(value, Tensor | None)}
+    return {str(key): str(value)[:_LONGEST_STATEMENT] for key, value in plain.items()}
+
+
+def _by_block(matrices: Mapping[Any, Tensor]) -> dict[int, Tensor]:
+    return {int(block): matrix.detach().float() for block, matrix in matrices.items()}
+
+
+def _first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _integer(value: Any) -> int | None:
+    return None if value is None else int(value)

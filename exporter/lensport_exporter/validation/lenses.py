@@ -1,0 +1,55 @@
+"""A further lens in the real runtime, against `J h` from its stored matrices. It needs no PyTorch model."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from lensport.backend.loading import Loader, open_device
+from lensport.bundle.folder import Bundle
+from lensport.engine.request import EngineRequest, all_columns
+from lensport.engine.runner import ModelRunner
+from lensport.engine.scheduler import Chunk
+from lensport.engine.sequence import Sequence
+from lensport.errors import LensportError
+from lensport_exporter.lenses.formats import read_stored
+from lensport_exporter.validation.check import check
+from lensport_exporter.validation.validator import REPLAY_SLOTS, replay_check
+from lensport_schemas.reports import Check
+
+_TOLERANCE = 1e-4
+
+
+def further_lens_checks(bundle: Bundle, first: int) -> list[Check]:
+    """The golden replay proves the residuals, and then each lens from number `first` on is held to them."""
+    case = bundle.golden.cases[0]
+    loader = Loader(
+        bundle,
+        open_device(bundle, "cpu", threads=torch.get_num_threads()),
+        low_memory=not bundle.manifest.lensport.recipe.quantize,
+    )
+    load = loader.portable if loader.why_not_fused() else loader.fused
+    runner = ModelRunner(load(REPLAY_SLOTS, len(case.token_ids)), bundle)
+    replay_check("golden_replay", runner, bundle, [case])
+    request = EngineRequest(token_ids=case.token_ids, columns=(), keep_activations=True)
+    return [_projection_check(runner, replace(request, lens=number)) for number in range(first, len(bundle.lenses))]
+
+
+def _projection_check(runner: ModelRunner, request: EngineRequest) -> Check:
+    bundle = runner.bundle
+    lens, everything = bundle.lenses[request.lens], all_columns(len(bundle.sites))
+    columns = tuple(column for site in lens.sites for column in everything[2 * site : 2 * site + 2])
+    (outcome,) = runner.step([Chunk(Sequence(replace(request, columns=columns), slots=(0,)), len(request.token_ids))])
+    runner.backend.decoder.release(0)
+    if isinstance(outcome, LensportError):
+        raise outcome
+    vectors, stored, errors = outcome[0].activations, read_stored(bundle.folder / lens.listed.artifact), []
+    assert vectors is not None
+    for index, block in enumerate(lens.listed.blocks[:-1]):
+        matrix, residuals = stored.transports[block].double().numpy(), vectors[:, 2 * index + 1]
+        expected = residuals @ matrix.T
+        if stored.target_mean is not None:
+            expected += stored.target_mean.numpy() - matrix @ stored.source_means[block].numpy()
+        errors.append(float(np.linalg.norm(vectors[:, 2 * index] - expected) / (np.linalg.norm(expected) + 1e-30)))
+    tolerance = _TOLERANCE if stored.target_mean is None else 100 * _TOLERANCE
+    return check(f"matrix_orientation ({lens.name})", tolerance, {"relative_error": float(np.max(errors))})

@@ -1,0 +1,18 @@
+"""Pinned tokens' ranks as arrays: all that a scan needs of a stream."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lensport.backend.buffers import Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Ranks:
+    """For the positions that were read."""
+
+    positions: Ints
+    texts: list[str]
+    ranks: Ints  # [positions, sites, modes, pins]
+    logprobs: NDArray[np.float64]  # the same

@@ -1,0 +1,82 @@
+"""Check a request's interventions and vectors, and describe them for its `meta`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lensport.backend.buffers import Floats
+from lensport.backend.decoder import EDIT_ROWS, Edit
+from lensport.bundle import fingerprints
+from lensport.bundle.folder import Bundle
+from lensport.bundle.lenses import BundleLens
+from lensport.engine.edits import edit_of
+from lensport.errors import InvalidRequest
+from lensport.service.limits import Limits, require_within
+from lensport.service.names import require_real, site_indices
+from lensport_schemas.requests import Ablate, Add, Intervention, Patch, Steer, Vector
+
+_STRONGEST = 1e6
+# Far past any residual, and small enough that its square fits a float32 even at the greatest strength.
+_LARGEST_ENTRY = 1e10
+
+
+def checked_edits(
+    bundle: Bundle, lens: BundleLens, interventions: Sequence[Intervention], limits: Limits, context: int
+) -> tuple[Edit, ...]:
+    require_within(interventions, limits.max_interventions, "interventions", "max_interventions")
+    vectors = [vector for each in interventions for vector in _vectors_of(each)]
+    require_within(vectors, limits.max_vectors, "the interventions' list of vectors", "max_vectors")
+    edits = []
+    for number, each in enumerate(interventions):
+        name = f"interventions[{number}]"
+        token_ids = [i for key in ("token_id", "with_token_id") if (i := getattr(each, key, None)) is not None]
+        require_real(bundle, token_ids, name)
+        require_within(each.positions or [], context, f"{name}.positions", "max_context")
+        checked_vectors(_vectors_of(each), bundle.width, name)
+        _check_kind(bundle, each, name)
+        edits += [
+            edit_of(bundle, lens, each, site) for site in site_indices(bundle, each.sites, lens if token_ids else None)
+        ]
+    return tuple(edits)
+
+
+def checked_vectors(vectors: Sequence[Vector], width: int, name: str) -> Floats:
+    if wrong := [len(vector) for vector in vectors if len(vector) != width]:
+        raise InvalidRequest(f"{name} has a vector of {wrong[0]} numbers, but this model's width is {width}")
+    array = np.array(vectors, np.float64).reshape(-1, width)
+    if not (np.abs(array) <= _LARGEST_ENTRY).all():
+        raise InvalidRequest(f"{name} has a number over the limit of {_LARGEST_ENTRY:g} in size")
+    return array.astype(np.float32)
+
+
+def described(intervention: Intervention) -> dict[str, Any]:
+    fields = {key: value for key, value in msgspec.to_builtins(intervention).items() if value is not None}
+    hashes = [fingerprints.of_bytes(np.array(vector, "<f4").tobytes()) for vector in _vectors_of(intervention)]
+    return fields | {key: hashes if key == "vectors" else hashes[0] for key in ("vector", "vectors") if key in fields}
+
+
+def _vectors_of(intervention: Intervention) -> list[Vector]:
+    if isinstance(intervention, Patch):
+        return intervention.vectors
+    vector = getattr(intervention, "vector", None)
+    return [] if vector is None else [vector]
+
+
+def _check_kind(bundle: Bundle, intervention: Intervention, name: str) -> None:
+    if not abs(strength := getattr(intervention, "strength", 0)) <= _STRONGEST:
+        raise InvalidRequest(f"strength {strength:g} is over the limit of {_STRONGEST:g} in size")
+    if isinstance(intervention, Steer | Ablate) and (intervention.token_id is None) == (intervention.vector is None):
+        raise InvalidRequest(f"{name} needs exactly one of token_id and vector")
+    if isinstance(intervention, Add | Patch) and bundle.manifest.lensport.edit_rows < EDIT_ROWS:
+        raise InvalidRequest("this bundle's decoder takes no add or patch; export the model again with --lens BUNDLE")
+    if isinstance(intervention, Patch):
+        positions = intervention.positions or []
+        if len(set(intervention.sites)) != 1:
+            raise InvalidRequest(f"{name} is a patch, which takes one site, not {len(set(intervention.sites))}")
+        if not 0 < len(positions) == len(set(positions)) == len(intervention.vectors):
+            counts = f"{len(intervention.vectors)} vectors and {len(set(positions))} distinct positions"
+            raise InvalidRequest(
+                f"{name} is a patch, which takes one vector for each of its positions; it has {counts}"
+            )

@@ -1,0 +1,103 @@
+"""Answers that are vectors, or are made from one: activations, a token's direction, a sparse decomposition."""
+
+import base64
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lensport.backend.buffers import Floats, Ints
+from lensport.engine.edits import direction
+from lensport.errors import InvalidRequest
+from lensport.service.body import typed
+from lensport.service.decomposition import Dictionary
+from lensport.service.names import lens_index, require_real, site_indices
+from lensport.service.requests import PreparedRequest, unknown_keys
+from lensport.service.service import Service
+from lensport_schemas.messages import Atom, Decomposition, Direction, Meta
+from lensport_schemas.requests import DecomposeRequest, DirectionRequest, Pass
+
+_KEPT_DICTIONARIES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Vectors:
+    meta: Meta
+    token_ids: Ints  # [all positions]
+    positions: Ints  # those that were read
+    residuals: Floats  # [positions, sites, width]
+    projections: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedDecomposition:
+    activations: PreparedRequest
+    k: int
+
+
+class VectorService:
+    def __init__(self, service: Service) -> None:
+        self._service, bundle = service, service.bundle
+        self._dictionary = lru_cache(_KEPT_DICTIONARIES)(
+            lambda lens, site: Dictionary(bundle, bundle.lenses[lens].matrix(site))
+        )
+        # One at a time, since each uses all the cores that NumPy has.
+        self._decomposing = threading.Lock()
+
+    def activations(self, prepared: PreparedRequest, reader_left: Callable[[], bool] = lambda: False) -> Vectors:
+        """Of a request from `prepare_activations`."""
+        request, service = prepared.request, self._service
+        positions = request.positions_read(0, len(request.token_ids))
+        vectors, done = np.empty((len(positions), len(request.columns), service.bundle.width), np.float32), 0
+        for chunk in filter(None, service.submit(prepared, reader_left).results()):
+            if chunk.activations is not None:
+                vectors[done : done + len(chunk.read)] = chunk.activations
+                done += len(chunk.read)
+        return Vectors(
+            service.meta(prepared), np.array(request.token_ids), positions, vectors[:, 1::2], vectors[:, 0::2]
+        )
+
+    def direction(self, fields: Any) -> Direction:
+        request, bundle = typed(fields, DirectionRequest), self._service.bundle
+        lens = bundle.lenses[lens_index(bundle, request.lens)]
+        require_real(bundle, [request.token_id], "token_id")
+        (site,) = site_indices(bundle, [request.site], lens)
+        return Direction(direction(bundle, lens, site, request.token_id).tolist())
+
+    def prepare_decomposition(self, fields: Any) -> PreparedDecomposition:
+        request, checker = typed(fields, DecomposeRequest), self._service.checker
+        if request.k > checker.limits.max_atoms:
+            raise InvalidRequest(f"k {request.k} is over the limit of {checker.limits.max_atoms} (max_atoms)")
+        own = {key: fields[key] for key in Pass.__struct_fields__ if key in fields}
+        prepared = checker.prepare_activations(own | {"sites": [request.site], "read_positions": [request.position]})
+        if "read_positions[0]" in prepared.ignored:
+            length = len(prepared.request.token_ids)
+            raise InvalidRequest(f"position {request.position} is outside this input of {length} tokens")
+        return PreparedDecomposition(
+            replace(prepared, ignored=[*unknown_keys(fields, request), *prepared.ignored]), request.k
+        )
+
+    def decomposition(
+        self, prepared: PreparedDecomposition, reader_left: Callable[[], bool] = lambda: False
+    ) -> Decomposition:
+        bundle, asked = self._service.bundle, prepared.activations
+        found = self.activations(asked, reader_left)
+        with self._decomposing:
+            dictionary = self._dictionary(asked.request.lens, bundle.sites.index(asked.sites[0]))
+            ids, weights, share = dictionary.decompose(found.residuals[0, 0], prepared.k)
+        spellings = map(bundle.prompter.vocabulary.bytes_of, ids)
+        return Decomposition(
+            site=asked.sites[0],
+            position=int(found.positions[0]),
+            lens=bundle.lenses[asked.request.lens].name,
+            tokens=[
+                Atom(token_id, exact.decode(errors="replace"), weight, base64.b64encode(exact).decode())
+                for token_id, exact, weight in zip(ids, spellings, weights, strict=True)
+            ],
+            share=share,
+            bundle_digest=bundle.digest,
+            ignored=asked.ignored,
+        )

@@ -1,0 +1,103 @@
+"""What a person does in the viewer, with real clicks and key presses, and what they then see."""
+
+import base64
+import json
+
+from playwright.sync_api import expect
+
+
+def visit(page, url):
+    page.goto(url)
+    expect(page.locator("#model")).not_to_be_empty()
+    return page
+
+
+def retype(page, control, text):
+    (page.locator(control) if isinstance(control, str) else control).click()
+    page.keyboard.press("Control+A")
+    page.keyboard.press("Backspace")
+    page.keyboard.type(str(text))
+
+
+def run(page, prompt, new_tokens=2):
+    retype(page, "#new-tokens", new_tokens)
+    retype(page, "#prompt", prompt)
+    page.click("#run")
+
+
+def finished(page, positions):
+    expect(page.locator("#status")).to_have_text(f"{positions} positions")
+
+
+def pin(page, text):
+    retype(page, "#pin-text", text)
+    page.keyboard.press("Enter")
+
+
+def add_edit(page, kind, **typed):
+    page.click("#edit-add")
+    row = page.locator(".edit").last
+    row.locator("[name=kind]").select_option(kind)
+    for name, text in typed.items():
+        retype(page, row.locator(f"[name={name}]"), text)
+    return row
+
+
+def spelled(page, pane="base"):
+    return "".join(page.locator(f"#{pane} [role=rowheader] .token").all_text_contents())
+
+
+def assert_shows(page, pane, grid, site=1, mode=0, line=0):
+    """The top tokens of a site, wherever they need no escape and their row is in view."""
+    tops = {token.position: token.results[2 * site + mode].top[0].text for token in grid.tokens}
+    words = {at: text for at, text in tops.items() if text.isascii() and text.isalnum()}
+    shown = [at for at in words if page.locator(f"#{pane}-{at}-{site}").count()]
+    assert shown
+    for position in shown:
+        expect(page.locator(f"#{pane}-{position}-{site} .reading > .token").nth(line)).to_have_text(words[position])
+
+
+def copied_link(page):
+    page.click("#link")
+    expect(page.locator("#notice")).to_have_text("Link copied.")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def downloaded(page, name):
+    with page.expect_download(lambda download: download.suggested_filename == name) as download:
+        page.click("#figure" if name.endswith(".svg") else "#download")
+    content = download.value.path().read_text()
+    return content if name.endswith(".svg") else [json.loads(line) for line in content.splitlines()]
+
+
+def sent_requests(page):
+    """A list that grows by each analyze request's body."""
+    bodies = []
+    page.on("request", lambda request: request.url.endswith("/analyze") and bodies.append(request.post_data_json))
+    return bodies
+
+
+def answer_with(page, texts, prompt_length=1, ending=None):
+    """A stream whose tokens have these bytes, in place of the model's. With no `ending`, it is cut short."""
+    tokens = [
+        {
+            "position": at,
+            "id": 10 + at,
+            "text": text.decode(errors="replace"),
+            "bytes_base64": base64.b64encode(text).decode(),
+        }
+        for at, text in enumerate(texts)
+    ]
+    results = [{"mode": "jacobian", "site": "block.000.post", "top": [{"id": 1, "text": "a", "logit": 1, "rank": 1}]}]
+    meta = {
+        "kind": "meta",
+        "model_repo": "m",
+        "model_revision": "r",
+        "modes": ["jacobian"],
+        "sites": ["block.000.post"],
+    }
+    lines = [meta | {"prompt_length": prompt_length, "max_new_tokens": len(texts) - prompt_length}]
+    lines += [{"kind": "prompt", "tokens": tokens[:prompt_length]}]
+    lines += [{"kind": "token", **t, "generated": t["position"] >= prompt_length, "results": results} for t in tokens]
+    body = "".join(json.dumps(line) + "\n" for line in [*lines, *[ending] * bool(ending)])
+    page.route("**/analyze", lambda route: route.fulfill(body=body))
