@@ -11,7 +11,8 @@ DEMO := artifacts/smollm2-demo
 run: $(DEMO)/lens-manifest.json | .venv/.installed
 	$(BIN)/lensport serve $(DEMO) --provider $(PROVIDER)
 
-test: .venv/.dev
+test: .venv/.dev node_modules/.installed
+	npm run --silent check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -41,11 +42,15 @@ artifacts/%/lens-manifest.json: | artifacts/%.toml .venv/.installed
 	$*/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
 
 .venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRA),export]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRA),export,scan]'
 	touch $@
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt --group dev
+	touch $@
+
+node_modules/.installed: package-lock.json
+	npm ci --silent --no-audit --no-fund
 	touch $@
 
 .venv-optimum/.installed: | .venv-optimum/bin/pip

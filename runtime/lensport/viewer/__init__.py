@@ -1,4 +1,4 @@
-"""The viewer as one page, with its style and scripts inside, so that it needs no other file or host."""
+"""The viewer: one page and its modules. A saved result has them all inside, so that it needs no other file or host."""
 
 import base64
 import hashlib
@@ -7,7 +7,8 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-_SCRIPTS = ("dom.js", "api.js", "run.js", "grid.js", "charts.js", "detail.js", "form.js", "app.js")
+# The page may be mounted anywhere, with or without a final slash.
+_START = 'import(location.pathname.replace(/\\/?$/, "/") + "viewer/app.js");'
 
 
 def page(saved: dict[str, Any] | None = None) -> str:
@@ -15,19 +16,31 @@ def page(saved: dict[str, Any] | None = None) -> str:
     # With no "<" left, no token can close the script element or open a comment in it.
     data = json.dumps(saved, separators=(",", ":")).replace("<", "\\u003c")
     before, _, after = _read("index.html").replace("/*STYLE*/", _read("style.css")).partition("<!--SCRIPTS-->")
-    return f'{before}<script type="application/json" id="saved">{data}</script>\n<script>{_script()}</script>{after}'
+    scripts = f"<script>{_START}</script>" if saved is None else _inline_modules()
+    return f'{before}<script type="application/json" id="saved">{data}</script>\n{scripts}{after}'
+
+
+@cache
+def modules() -> dict[str, str]:
+    return {file.name: _read(file.name) for file in resources.files(__name__).iterdir() if file.name.endswith(".js")}
 
 
 def content_security_policy() -> str:
     script, style = (
-        base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (_script(), _read("style.css"))
+        base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (_START, _read("style.css"))
     )
-    own = f"script-src 'sha256-{script}'; style-src 'sha256-{style}'"
+    own = f"script-src 'self' 'sha256-{script}'; style-src 'sha256-{style}'"
     return f"default-src 'none'; {own}; connect-src 'self'; img-src data:"
 
 
-def _script() -> str:
-    return '"use strict";\n' + "\n".join(map(_read, _SCRIPTS))
+def _inline_modules() -> str:
+    """A module in a data URL can't import by a relative path, so an import map names them all."""
+    imports = {}
+    for name, source in sorted(modules().items()):
+        encoded = base64.b64encode(source.replace('from "./', 'from "viewer/').encode()).decode()
+        imports[f"viewer/{name}"] = f"data:text/javascript;base64,{encoded}"
+    names = f'<script type="importmap">{json.dumps({"imports": imports})}</script>'
+    return f'{names}\n<script type="module">import "viewer/app.js";</script>'
 
 
 @cache

@@ -1,34 +1,88 @@
-// The top tokens of one cell, the pins, and a grid's caption.
+// One cell in full: its top tokens through each lens, and on request its sparse decomposition.
 
-function drawDetail(run, cell, modes, pin) {
-  if (!cell) return $("detail").replaceChildren(make("div.muted", {}, "Hover over a cell, or move with the arrow keys, for its top tokens."));
-  const entry = (token) => {
-    const probability = probabilityOf(token);
-    const score = probability === null ? token.logit.toFixed(2) : `${(100 * probability).toFixed(1)}%`;
-    const attributes = { title: `Pin token ${token.id} (logit ${token.logit.toFixed(3)})`, "--heat": `${100 * (probability ?? 0)}%`, onclick: () => pin(token) };
-    return make("button.entry", attributes, tokenSpan(token), make("span", {}, score));
-  };
-  const list = (mode) => make("div", {}, make("div.muted", {}, LENS_NAMES[mode]), ...(run.result(cell.position, cell.site, mode)?.top ?? []).map(entry));
-  const place = ` at position ${cell.position}, block ${blockOf(run.meta.sites[cell.site])}${run.request.interventions ? ", edited" : ""}`;
-  $("detail").replaceChildren(
-    make("h2", {}, tokenSpan(run.tokens[cell.position]), place),
-    make("div.lists", {}, ...modes.map(list)),
-    make("div.muted", {}, "Click a token to pin it."),
-  );
+import { ask } from "./api.js";
+import { $, make, redraw, styled } from "./dom.js";
+import { blockOf, lensName, visible } from "./text.js";
+
+/** @import {Run} from "./run.js" */
+/** @import {Cell, Token, View} from "./types.js" */
+
+/** @param {string} key @param {Token} token @param {number} share @param {string} value @param {(token: Token) => void} pin */
+function entry(key, token, share, value, pin) {
+  const attributes = { type: "button", "data-key": key, title: `Pin ${visible(token)}`, click: () => pin(token) };
+  const button = make("button.entry", attributes, make("span.token", {}, visible(token)), make("span", {}, value));
+  return make("li", {}, styled(button, { "--share": `${100 * share}%` }));
 }
 
-function drawPins(pins, active, toggle, remove) {
-  const chip = (pin, index) =>
-    make(
-      "span.pin",
-      { "--pin": pinColour(index) },
-      make("button", { "aria-pressed": pin.id === active, title: "Colour the grid by this token's rank", onclick: () => toggle(pin) }, tokenSpan(pin)),
-      make("button", { "aria-label": `Unpin ${visible(pin)}`, onclick: () => remove(pin) }, "×"),
-    );
-  $("pins").replaceChildren(...pins.map(chip));
+/** @param {Run | null} run @param {Cell | null} cell @param {View} view @param {(token: Token) => void} pin */
+export function drawDetail(run, cell, view, pin) {
+  const rows = view.lenses.map((lens) => cell && run?.row(lens, cell.position));
+  redraw($("detail"), [run, cell?.position, cell?.column, String(view.lenses), ...rows], () => {
+    if (!run || !cell) return [];
+    const place = `${cell.pane === "edited" ? "Edited, block" : "Block"} ${blockOf(run.meta.sites[cell.column])}, position ${cell.position}: `;
+    const lists = view.lenses.flatMap((lens, index) => {
+      const entries = (rows[index]?.top(cell.column) ?? []).map(({ id, logit, logprob, rank }) => {
+        const share = Math.exp(logprob ?? Number.NEGATIVE_INFINITY);
+        return entry(
+          `${index}-${rank}`,
+          run.name(id),
+          share,
+          logprob === undefined ? `logit ${logit.toFixed(2)}` : `${(100 * share).toFixed(1)}%`,
+          pin,
+        );
+      });
+      return [
+        make("h3", {}, lensName(lens)),
+        entries.length ? make("ol", {}, ...entries) : make("p.muted", {}, "Not read here."),
+      ];
+    });
+    return [make("h2", {}, place, make("span.token", {}, visible(run.tokens[cell.position]))), ...lists];
+  });
 }
 
-function drawCaption(view, run, title) {
-  const completion = make("span.token", {}, run?.completion.replaceAll("\n", "↵") ?? "");
-  view.section.querySelector(".caption").replaceChildren(...(run ? [make("b", {}, title), " ", completion] : []));
+/** @typedef {{error?: string, share?: number, tokens?: (Token & {weight: number})[]}} Decomposed Empty while it is awaited. */
+
+/** By run, then lens and cell. @type {WeakMap<Run, Map<string, Decomposed>>} */
+const decompositions = new WeakMap();
+
+/** @param {Run | null} run @param {Cell | null} cell @param {View} view @param {(token: Token) => void} pin @param {() => void} changed */
+export function drawDecomposition(run, cell, view, pin, changed) {
+  const lens = view.lenses.find((name) => name !== "logit" && run?.canRead(name)) ?? run?.lens ?? "";
+  const key = String([lens, cell?.position, cell?.column]);
+  const known = (run && decompositions.get(run)) ?? new Map();
+  /** @type {Decomposed | undefined} */
+  const found = known.get(key);
+  redraw($("decomposition"), [run, key, found], () => {
+    if (!run || !cell) return [];
+    const click = async () => {
+      if (found && !found.error) return;
+      decompositions.set(run, known.set(key, {}));
+      changed();
+      const input_token_ids = run.tokens.slice(0, cell.position + 1).map((token) => token.id);
+      const request = {
+        input_token_ids,
+        site: run.meta.sites[cell.column],
+        position: cell.position,
+        lens,
+        interventions: run.request.interventions,
+      };
+      known.set(key, await ask("decompose", request).catch((error) => ({ error: error.message })));
+      changed();
+    };
+    const tokens = [...(found?.tokens ?? [])].sort((a, b) => b.weight - a.weight);
+    const summary = `${tokens.length} tokens' directions (${lensName(lens)}) span ${(100 * (found?.share ?? 0)).toFixed(1)}% of this residual's squared length. Their weights:`;
+    return [
+      make("button", { type: "button", "data-key": "decompose", click }, "Decompose this cell"),
+      found?.error
+        ? make("p.error", { role: "alert" }, found.error)
+        : found && make("h3", {}, found.tokens ? summary : "Working…"),
+      make(
+        "ol",
+        {},
+        ...tokens.map((token) =>
+          entry(`atom-${token.id}`, token, token.weight / tokens[0].weight, token.weight.toPrecision(3), pin),
+        ),
+      ),
+    ];
+  });
 }

@@ -1,34 +1,107 @@
-// Elements, and tokens as text. Nothing in the viewer ever parses a string as markup.
+// Elements are only ever built from nodes and strings, so no token or message can become markup.
 
-const $ = (id) => document.getElementById(id);
-const LENS_NAMES = { jacobian: "Jacobian lens", logit: "Logit lens" };
+/** @typedef {Node | string | false | null | undefined} Child */
 
-/** `make("div.a.b", {attribute: value, "--variable": value, onevent: handler}, ...children)` */
-function make(selector, attributes = {}, ...children) {
-  const [tag, ...classes] = selector.split(".");
-  const drawn = ["svg", "path", "line", "text"].includes(tag);
-  const element = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  element.classList.add(...classes);
+/** @param {string} id */
+export const $ = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** A form's control: an input, a text area, a select or a button. @param {string} id */
+export const field = (id) => /** @type {HTMLInputElement} */ ($(id));
+
+/**
+ * @template {Element} E
+ * @param {E} element
+ * @param {Record<string, unknown>} attributes A function is a listener, and false or undefined is left out.
+ * @param {Child[]} children
+ */
+function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("--")) element.style.setProperty(name, value);
-    else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else element.setAttribute(name, value);
+    if (typeof value === "function") element.addEventListener(name, /** @type {EventListener} */ (value));
+    else if (value !== false && value !== undefined) element.setAttribute(name, String(value));
   }
-  element.append(...children);
+  fill(element, ...children);
   return element;
 }
 
-/** A token with its spaces, line breaks, control characters and stray bytes spelled out. */
-function visible(token) {
-  if (token.text.includes("\ufffd") && token.bytes_base64 && token.bytes_base64 !== "77+9") {
-    const hex = (byte) => `‹${byte.charCodeAt(0).toString(16).toUpperCase()}›`;
-    return [...atob(token.bytes_base64)].map((byte) => (byte < "\x80" ? visible({ text: byte }) : hex(byte))).join("");
-  }
-  const marks = { " ": "·", "\n": "↵", "\t": "⇥", "\r": "␍" };
-  return token.text.replace(/[\p{C}\p{Z}]/gu, (c) => marks[c] ?? `‹U+${c.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}›`);
+/** @param {Element} element @param {Child[]} children */
+export function fill(element, ...children) {
+  element.replaceChildren(...children.filter((child) => typeof child === "string" || child instanceof Node));
 }
 
-const tokenSpan = (token) => make("span.token", {}, visible(token));
-const blockOf = (site) => site.replace(/^block\.0*(\d+)\.post$/, "$1");
-const probabilityOf = (entry) => (entry.logprob === undefined ? null : Math.exp(entry.logprob));
-const pinColour = (index) => `var(--pin-${index % 5})`;
+/** @param {string} name Such as "div.row.head". @param {Record<string, unknown>} attributes @param {Child[]} children */
+export function make(name, attributes = {}, ...children) {
+  const [tag, ...classes] = name.split(".");
+  return filled(document.createElement(tag), { class: classes.join(" ") || undefined, ...attributes }, children);
+}
+
+/** @param {string} tag @param {Record<string, unknown>} attributes @param {Child[]} children */
+export function shape(tag, attributes = {}, ...children) {
+  return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+/** The page's policy forbids style attributes, but not this. @template {HTMLElement | SVGElement} E
+ * @param {E} element @param {Record<string, string>} properties */
+export function styled(element, properties) {
+  for (const [name, value] of Object.entries(properties)) element.style.setProperty(name, value);
+  return element;
+}
+
+/** @param {string} label @param {string[]} values @param {string} chosen @param {(value: string) => string} name */
+export function select(label, values, chosen, name = (value) => value) {
+  const options = values.map((value) => make("option", { value, selected: value === chosen }, name(value)));
+  return make("select", { "aria-label": label }, ...options);
+}
+
+/** @type {WeakMap<Element, unknown[]>} */
+const drawnFrom = new WeakMap();
+
+/**
+ * Refill an element only if its `inputs` have changed. The focus returns to the control with the same `data-key`.
+ * @param {Element} element @param {unknown[]} inputs @param {() => Child[]} children
+ */
+export function redraw(element, inputs, children) {
+  const before = drawnFrom.get(element);
+  if (before?.length === inputs.length && inputs.every((input, index) => input === before[index])) return;
+  drawnFrom.set(element, inputs);
+  const key = element.contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
+  fill(element, ...children());
+  if (key)
+    /** @type {HTMLElement | null} */ (element.querySelector(`[data-key="${key}"]`))?.focus({ preventScroll: true });
+}
+
+/** @param {string} id @param {() => unknown} action */
+export function onSubmit(id, action) {
+  // By its button, which Enter clicks too: a notebook's frame lets no form be submitted.
+  const form = /** @type {HTMLFormElement} */ ($(id));
+  form.querySelector("button:not([type])")?.addEventListener("click", (event) => {
+    event.preventDefault();
+    if (form.reportValidity()) action();
+  });
+}
+
+/** @param {string} id @param {unknown} error Null clears it. @param {() => void} [retry] */
+export function showError(id, error, retry) {
+  $(id).hidden = !error;
+  if (!error) return;
+  const again = retry && make("button", { type: "button", click: retry }, "Try again");
+  fill($(id), error instanceof Error ? error.message : String(error), again);
+  $(id).scrollIntoView({ block: "nearest" });
+}
+
+/** @param {string} name @param {BlobPart[]} parts @param {string} type */
+export function saveFile(name, parts, type) {
+  const href = URL.createObjectURL(new Blob(parts, { type }));
+  make("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** A value that the browser keeps, where it allows that: a notebook's frame does not.
+ * @param {"localStorage" | "sessionStorage"} store @param {string} key @param {string} [value] */
+export function remembered(store, key, value) {
+  try {
+    if (value !== undefined) window[store].setItem(`lensport.${key}`, value);
+    return window[store].getItem(`lensport.${key}`);
+  } catch {
+    return null;
+  }
+}

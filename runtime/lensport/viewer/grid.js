@@ -1,130 +1,251 @@
-// The position-by-site grid. Only the rows in view exist, so its size costs nothing.
+// A run's grid: a row for each position and a column for each site. Only the cells in view exist.
 
-const READING_HEIGHT = 22, HEAD_HEIGHT = 24, LABEL_WIDTH = 118, CELL_WIDTH = 104, SPARE_ROWS = 4;
+import { beginningsOf } from "./caption.js";
+import { make, redraw, styled } from "./dom.js";
+import { activePin, fillOf, rankText, shadeOf, topText, UNKNOWN } from "./shading.js";
+import { blockOf, splitCharacters, visible } from "./text.js";
 
-class GridView {
-  run = null;
-  rows = new Map();
-  following = true;
+/** @import {Run} from "./run.js" */
+/** @import {Cell, PaneName, View} from "./types.js" */
 
-  /** `events` has `point(cell or null)`, `select(cell)` and `pick(cell)`; a cell is {view, position, site}. */
-  constructor(section, events) {
-    this.section = section;
-    this.element = section.querySelector(".grid");
-    this.element.addEventListener("scroll", () => this.drawRows());
-    this.element.addEventListener("mouseleave", () => events.point(null));
-    this.element.addEventListener("mousemove", (event) => events.point(this.cellAt(event)));
-    this.element.addEventListener("click", (event) => this.cellAt(event) && events.select(this.cellAt(event)));
-    this.element.addEventListener("dblclick", (event) => this.cellAt(event) && events.pick(this.cellAt(event)));
-    this.element.addEventListener("keydown", (event) => this.onKey(event, events));
-    for (const name of ["wheel", "pointerdown", "keydown"]) {
-      this.element.addEventListener(name, () => (this.following = false), { passive: true });
-    }
-    new ResizeObserver(() => this.drawRows()).observe(this.element);
-  }
+/**
+ * @typedef {{point: (cell: Cell | null) => void, select: (cell: Cell, reveal: boolean) => void,
+ *   jump: (cell: Cell) => void, pick: (cell: Cell, lens: string) => void, scrolled: (pane: PaneName) => void}} GridEvents
+ */
 
-  /** `look` is {modes, pin, selected, version}. Rows are rebuilt only when their content changes. */
-  draw(run, look) {
-    const key = JSON.stringify([look.modes, look.pin, look.version, Boolean(run?.meta)]);
-    if (run !== this.run || key !== this.key) this.reset(run, look);
-    Object.assign(this, { run, look, key });
-    if (!run?.meta) return;
-    this.sheet.style.height = `${HEAD_HEIGHT + run.tokens.length * this.rowHeight}px`;
-    this.element.setAttribute("aria-rowcount", run.tokens.length + 1);
-    if (this.following && run.tokens.length !== this.drawn) this.element.scrollTop = this.element.scrollHeight;
-    this.drawn = run.tokens.length;
-    this.drawRows();
-  }
+const HEAD = 22;
+const NARROWEST_COLUMN = 92;
+const SPARE_ROWS = 2;
 
-  reset(run, look) {
-    const { scrollTop, scrollLeft } = this.element, before = this.rowHeight;
-    this.rows.clear();
-    this.rowHeight = READING_HEIGHT * look.modes.length + 1;
-    if (run !== this.run) this.following = true;
-    if (!run?.meta) {
-      const hint = "Run a prompt to see what each block holds at each token. Rows are tokens, and columns are blocks from first to last.";
-      this.element.replaceChildren(make("p.empty", {}, run ? "Waiting for the model…" : hint));
-      return;
-    }
-    const names = run.meta.sites.map((site) => make("div.cell", { role: "columnheader", title: site }, blockOf(site)));
-    const head = make("div.row.head", { role: "row" }, make("div.label", { role: "columnheader" }, "block →"), ...names);
-    const sizes = { "--columns": names.length, "--row": `${this.rowHeight}px`, "--label": `${LABEL_WIDTH}px`, "--cell": `${CELL_WIDTH}px` };
-    this.sheet = make("div.sheet", sizes, head);
-    this.sheet.style.height = `${HEAD_HEIGHT + run.tokens.length * this.rowHeight}px`;
-    this.element.replaceChildren(this.sheet);
-    // A new run opens on the late blocks, where tokens are most readable.
-    const fresh = !this.opened && this.element.clientWidth > 0;
-    this.opened ||= fresh;
-    this.element.scrollTo(fresh ? this.element.scrollWidth : scrollLeft, (scrollTop * this.rowHeight) / (before ?? this.rowHeight));
-  }
+/** @param {number} value @param {number} last */
+export const within = (value, last) => Math.max(0, Math.min(last, value));
 
-  drawRows() {
-    if (!this.run?.meta) return;
-    const { scrollTop, clientHeight } = this.element;
-    const first = Math.max(0, Math.floor(scrollTop / this.rowHeight) - SPARE_ROWS);
-    const end = Math.min(this.run.tokens.length, Math.ceil((scrollTop + clientHeight) / this.rowHeight) + SPARE_ROWS);
-    for (const [position, row] of this.rows) {
-      if (position >= first && position < end) continue;
-      row.remove();
-      this.rows.delete(position);
-    }
-    for (let position = first; position < end; position++) {
-      if (!this.rows.has(position)) this.rows.set(position, this.sheet.appendChild(this.makeRow(position)));
-    }
-    this.element.querySelector("[aria-selected]")?.removeAttribute("aria-selected");
-    const { selected } = this.look, cell = selected && this.rows.get(selected.position)?.children[selected.site + 1];
-    cell?.setAttribute("aria-selected", "true");
-    this.element.setAttribute("aria-activedescendant", cell?.id ?? "");
-  }
+export class Grid {
+  /** @type {Map<number, HTMLElement>} */
+  #rows = new Map();
+  #size = { row: 22, label: 140, column: NARROWEST_COLUMN };
+  #head = make("div.row.head", { role: "row", "aria-rowindex": 1 });
+  #sheet = make("div.sheet", { role: "rowgroup" }, this.#head);
+  /** @type {Run | null} */
+  #run = null;
+  /** @type {Map<number, string>} */
+  #beginnings = new Map();
+  /** @type {unknown} */
+  #prompt = null;
 
-  makeRow(position) {
-    const token = this.run.tokens[position];
-    const label = make("div.label", { role: "rowheader" }, make("span.muted", {}, position), tokenSpan(token));
-    const cells = this.run.meta.sites.map((_, site) => {
-      const where = { role: "gridcell", id: `${this.section.id}-${position}-${site}`, "data-position": position, "data-site": site };
-      return make("div.cell", where, ...this.look.modes.map((mode) => this.makeReading(this.run.result(position, site, mode))));
-    });
-    const row = make(token.generated ? "div.row.generated" : "div.row", { role: "row", "aria-rowindex": position + 2 }, label, ...cells);
-    row.style.top = `${HEAD_HEIGHT + position * this.rowHeight}px`;
-    return row;
-  }
-
-  makeReading(result) {
-    const best = result?.top[0], text = best ? tokenSpan(best) : "";
-    if (this.look.pin === null) return make("div.reading", { "--heat": `${100 * ((best && probabilityOf(best)) ?? 0)}%` }, text);
-    const rank = this.run.rank(result, this.look.pin);
-    const heat = rank ? Math.max(0, 1 - Math.log10(rank) / 3.5) : 0;
-    const short = rank >= 1000 ? `${Math.round(rank / 1000)}k` : rank ?? "";
-    return make("div.reading.ranked", { "--heat": `${100 * heat}%` }, text, make("small", {}, short));
-  }
-
-  cellAt(event) {
-    const data = event.target.closest("[data-site]")?.dataset;
-    return data ? { view: this, position: Number(data.position), site: Number(data.site) } : null;
-  }
-
-  onKey(event, events) {
-    if (!this.run?.tokens.length) return;
-    const rows = this.run.tokens.length, columns = this.run.meta.sites.length;
-    const { position, site } = this.look.selected ?? { position: 0, site: columns - 1 };
-    const page = Math.floor(this.element.clientHeight / this.rowHeight) - 1;
-    const move = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], PageUp: [-page, 0], PageDown: [page, 0], Home: [0, -columns], End: [0, columns], Enter: [0, 0] }[event.key];
-    if (!move) return;
-    event.preventDefault();
-    const clamp = (value, count) => Math.max(0, Math.min(count - 1, value));
-    const cell = { view: this, position: clamp(position + move[0], rows), site: clamp(site + move[1], columns) };
-    this.look.selected = cell;
-    events[event.key === "Enter" ? "pick" : "select"](cell);
-    this.reveal(cell);
-  }
-
-  reveal({ position, site }) {
-    const { scrollTop, scrollLeft, clientHeight, clientWidth } = this.element;
-    const width = (this.sheet.offsetWidth - LABEL_WIDTH) / this.run.meta.sites.length;
-    const within = (now, start, size, room) => Math.min(start, Math.max(now, start + size - room));
-    this.element.scrollTo(
-      within(scrollLeft, site * width, width, clientWidth - LABEL_WIDTH),
-      within(scrollTop, position * this.rowHeight, this.rowHeight, clientHeight - HEAD_HEIGHT),
+  /** @param {PaneName} pane @param {View} view @param {GridEvents} events */
+  constructor(pane, view, events) {
+    this.pane = pane;
+    this.view = view;
+    this.events = events;
+    const label = `${pane === "edited" ? "Edited top" : "Top"} tokens by position and block. Arrows move, Enter pins, Shift+Enter pins the second lens's.`;
+    this.element = make("div.grid", { role: "grid", tabindex: 0, "aria-label": label }, this.#sheet);
+    this.element.addEventListener("scroll", () => events.scrolled(pane));
+    this.element.addEventListener("keydown", (event) => this.#press(event));
+    this.element.addEventListener(
+      "pointermove",
+      (event) => event.pointerType === "mouse" && events.point(this.#cellAt(event)),
     );
+    this.element.addEventListener("pointerleave", () => events.point(null));
+    this.element.addEventListener("click", (event) => {
+      const cell = this.#cellAt(event);
+      if (cell) events.select(cell, false);
+    });
+    this.element.addEventListener("dblclick", (event) => {
+      const [cell, lens] = [this.#cellAt(event), /** @type {Element} */ (event.target).closest("[data-lens]")];
+      if (cell && lens) events.pick(cell, lens.getAttribute("data-lens") ?? "");
+    });
+    this.element.addEventListener("focus", () => {
+      if (this.element.matches(":focus-visible")) events.select(this.#current(), true);
+    });
+  }
+
+  /** The rows and columns in view, as fractions. */
+  get window() {
+    const { scrollTop, scrollLeft, clientHeight, clientWidth } = this.element;
+    const { row, column, label } = this.#size;
+    return {
+      top: scrollTop / row,
+      left: scrollLeft / column,
+      rows: (clientHeight - HEAD) / row,
+      columns: (clientWidth - label) / column,
+    };
+  }
+
+  /** @param {Run} run @param {Cell | null} reveal A cell to bring into view. @param {boolean} centre */
+  draw(run, reveal, centre) {
+    this.#run = run;
+    if (this.#prompt !== run.prompt) [this.#prompt, this.#beginnings] = [run.prompt, beginningsOf(run)];
+    this.#measure(run);
+    if (reveal) this.#reveal(reveal, centre);
+    const { top, left, rows, columns } = this.window;
+    const first = Math.max(0, Math.floor(top) - SPARE_ROWS);
+    const end = Math.min(run.tokens.length, Math.ceil(top + rows) + SPARE_ROWS);
+    const shown = run.meta.sites
+      .map((_, column) => column)
+      .slice(Math.max(0, Math.floor(left) - 1), Math.ceil(left + columns) + 1);
+    const look = [run, String(shown), this.#size.column, this.#size.label, String(this.view.lenses), this.view.active];
+    redraw(this.#head, look, () => [
+      make("div.label.muted", { role: "columnheader" }, "Token ↓  Block →"),
+      ...shown.map((column) =>
+        this.#placed(make("div.cell", { role: "columnheader" }, blockOf(run.meta.sites[column])), column),
+      ),
+    ]);
+    for (const [position, element] of this.#rows) {
+      if (position < first || position >= end) {
+        element.remove();
+        this.#rows.delete(position);
+      }
+    }
+    for (let position = first; position < end; position++) this.#drawRow(run, position, shown, look);
+    this.#markSelected();
+  }
+
+  /** A whole number of columns fits, so that none is cut at the edge. @param {Run} run */
+  #measure(run) {
+    const width = this.element.clientWidth;
+    const label = width < 420 ? 112 : 148;
+    const fitting = within(Math.floor((width - label) / NARROWEST_COLUMN) - 1, run.columns.size - 1) + 1;
+    const before = this.window;
+    const size = {
+      row: this.view.lenses.length * (activePin(this.view) ? 35 : 21) + 1,
+      label,
+      column: (width - label) / fitting,
+    };
+    const resized = JSON.stringify(size) !== JSON.stringify(this.#size);
+    this.#size = size;
+    styled(this.#sheet, {
+      "--row": `${size.row}px`,
+      "--label": `${label}px`,
+      "--column": `${size.column}px`,
+      width: `${label + size.column * run.columns.size}px`,
+      height: `${HEAD + size.row * run.tokens.length}px`,
+    });
+    if (resized) this.element.scrollTo(Math.round(before.left) * size.column, before.top * size.row);
+    this.element.setAttribute("aria-rowcount", String(run.tokens.length + 1));
+    this.element.setAttribute("aria-colcount", String(run.columns.size + 1));
+  }
+
+  /** @param {Cell} cell @param {boolean} centre */
+  #reveal({ position, column }, centre) {
+    const { top, left, rows, columns } = this.window;
+    /** @param {number} at @param {number} start @param {number} count */
+    const moved = (at, start, count) =>
+      centre ? at - Math.floor((count - 0.99) / 2) : Math.min(at, Math.max(start, at + 1 - count));
+    this.element.scrollTo(
+      Math.round(moved(column, left, columns)) * this.#size.column,
+      moved(position, top, rows) * this.#size.row,
+    );
+  }
+
+  /** @param {HTMLElement} cell @param {number} column */
+  #placed(cell, column) {
+    cell.setAttribute("aria-colindex", String(column + 2));
+    return styled(cell, { left: `${this.#size.label + column * this.#size.column}px` });
+  }
+
+  /** @param {Run} run @param {number} position @param {number[]} columns @param {unknown[]} look */
+  #drawRow(run, position, columns, look) {
+    let element = this.#rows.get(position);
+    if (!element) {
+      element = styled(make("div.row", { role: "row", "aria-rowindex": position + 2 }), {
+        top: `calc(${HEAD}px + ${position} * var(--row))`,
+      });
+      const later = [...this.#rows.keys()].filter((other) => other > position);
+      this.#sheet.insertBefore(element, this.#rows.get(Math.min(...later)) ?? null);
+      this.#rows.set(position, element);
+    }
+    const token = run.tokens[position];
+    const [begins, whole] = [this.#beginnings.get(position), splitCharacters(run.tokens, position)];
+    const rows = this.view.lenses.map((lens) => run.row(lens, position));
+    element.classList.toggle("begins", Boolean(begins));
+    element.classList.toggle("generated", Boolean(token.generated));
+    redraw(element, [...look, whole, ...rows, ...rows.map((row) => row?.pins.size)], () => [
+      make(
+        "div.label",
+        { role: "rowheader", title: visible(token) },
+        make("span.muted", {}, String(position)),
+        make("span.token", {}, visible(token)),
+        whole && make("span.muted.piece", {}, `of ${whole}`),
+        begins && make("span.role", {}, begins),
+      ),
+      ...columns.map((column) => this.#placed(this.#cell(run, position, column), column)),
+    ]);
+  }
+
+  /** @param {Run} run @param {number} position @param {number} column */
+  #cell(run, position, column) {
+    const pin = activePin(this.view);
+    const readings = this.view.lenses.map((lens) => {
+      const row = run.row(lens, position);
+      const shade = shadeOf(run, row, column, pin);
+      const rank =
+        pin &&
+        row &&
+        make(
+          "span.rank",
+          {},
+          make("span.token", {}, visible(pin)),
+          make("b", {}, rankText(run.rank(row, column, pin.id))),
+        );
+      const reading = make(
+        shade === UNKNOWN ? "div.reading.unknown" : "div.reading",
+        { "data-lens": lens },
+        make("span.token", {}, topText(run, row, column)),
+        rank,
+      );
+      return shade > 0 ? styled(reading, { background: fillOf(shade, pin) }) : reading;
+    });
+    return make("div.cell", { role: "gridcell", id: `${this.pane}-${position}-${column}` }, ...readings);
+  }
+
+  #markSelected() {
+    const { selected } = this.view;
+    const cell =
+      selected?.pane === this.pane
+        ? document.getElementById(`${this.pane}-${selected.position}-${selected.column}`)
+        : null;
+    this.element.querySelector("[aria-selected]")?.removeAttribute("aria-selected");
+    cell?.setAttribute("aria-selected", "true");
+    if (cell) this.element.setAttribute("aria-activedescendant", cell.id);
+    else this.element.removeAttribute("aria-activedescendant");
+  }
+
+  /** @param {Event} event @returns {Cell | null} */
+  #cellAt({ target }) {
+    const [, position, column] = /** @type {Element} */ (target).closest("[role=gridcell]")?.id.split("-") ?? [];
+    return position ? { pane: this.pane, position: Number(position), column: Number(column) } : null;
+  }
+
+  /** The chosen cell in this pane, moved by so many rows and columns. @returns {Cell} */
+  #current(rows = 0, columns = 0) {
+    const { position, column } = this.view.selected ?? { position: 0, column: 0 };
+    return {
+      pane: this.pane,
+      position: within(position + rows, (this.#run?.tokens.length ?? 1) - 1),
+      column: within(column + columns, (this.#run?.columns.size ?? 1) - 1),
+    };
+  }
+
+  /** @param {KeyboardEvent} event */
+  #press(event) {
+    const [page, far] = [Math.max(1, Math.floor(this.window.rows)), Number.POSITIVE_INFINITY];
+    /** @type {Record<string, number[]>} */
+    const moves = {
+      ArrowUp: [-1, 0],
+      ArrowDown: [1, 0],
+      ArrowLeft: [0, -1],
+      ArrowRight: [0, 1],
+      PageUp: [-page, 0],
+      PageDown: [page, 0],
+      Home: event.ctrlKey ? [-far, 0] : [0, -far],
+      End: event.ctrlKey ? [far, 0] : [0, far],
+    };
+    if (event.altKey || event.metaKey) return;
+    if (event.key === "Enter")
+      this.events.pick(this.#current(), this.view.lenses[event.shiftKey ? this.view.lenses.length - 1 : 0]);
+    else if (moves[event.key]) this.events.select(this.#current(...moves[event.key]), true);
+    else return;
+    event.preventDefault();
   }
 }

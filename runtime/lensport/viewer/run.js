@@ -1,59 +1,184 @@
-// One request's messages, as they arrive.
+// A run: one request, and all that has been read of it. Everything on screen is drawn from runs, never from the form.
 
-class Run {
-  meta = null;
-  prompt = null;
+import { textOf } from "./text.js";
+
+/** @import {DoneLine, Draft, Line, MetaLine, PlacedToken, Ranked, Request, Result, Token, TokenLine} from "./types.js" */
+
+/** One position through one lens, at every column. Long runs have millions of entries, hence the typed arrays. */
+export class Row {
+  /** Each pin's rank, logit and log-probability, for one column after another. @type {Map<number, Float64Array>} */
+  pins = new Map();
+
+  /** @param {number} columns @param {number} k */
+  constructor(columns, k) {
+    this.k = k;
+    this.ids = new Int32Array(columns * k).fill(-1);
+    this.logits = new Float64Array(columns * k);
+    this.logprobs = new Float64Array(columns * k).fill(Number.NaN);
+  }
+
+  /** @param {number} column @returns {Ranked[]} */
+  top(column) {
+    const entries = Array.from({ length: this.k }, (_, index) => {
+      const at = column * this.k + index;
+      return entry(this.ids[at], index + 1, this.logits[at], this.logprobs[at]);
+    });
+    return entries.filter(({ id }) => id >= 0);
+  }
+
+  /** @param {number} column @returns {Ranked[]} */
+  pinned(column) {
+    return [...this.pins].map(([id, own]) => entry(id, own[3 * column], own[3 * column + 1], own[3 * column + 2]));
+  }
+}
+
+/** @param {number} id @param {number} rank @param {number} logit @param {number} logprob */
+const entry = (id, rank, logit, logprob) => ({ id, logit, rank, logprob: Number.isNaN(logprob) ? undefined : logprob });
+
+export class Run {
+  /** @type {PlacedToken[]} */
+  prompt = [];
+  /** @type {PlacedToken[]} */
   tokens = [];
+  /** By lens, then position. @type {Map<string, (Row | undefined)[]>} */
+  rows = new Map();
+  /** @type {Map<number, Token>} */
+  names = new Map();
+  /** @type {DoneLine | null} */
   done = null;
+  /** @type {"running" | "done" | "stopped" | "failed"} */
+  outcome = "running";
+  version = 0;
 
-  constructor(request) {
+  /** @param {MetaLine} meta @param {Request} request @param {Draft | null} draft What was typed, unless it is a saved run. */
+  constructor(meta, request, draft) {
+    this.meta = meta;
     this.request = request;
+    this.draft = draft;
+    this.lens = meta.lens ?? "jacobian";
+    this.columns = new Map(meta.sites.map((site, column) => [site, column]));
   }
 
-  add(message) {
-    if (message.kind === "token") this.tokens.push(message);
-    else this[message.kind] = message;
-  }
-
-  get messages() {
-    const tokens = this.tokens.filter((token) => !token.generated).map(({ position, id, text, bytes_base64 }) => ({ position, id, text, bytes_base64 }));
-    return [this.meta, this.prompt ?? { kind: "prompt", tokens }, ...this.tokens, this.done].filter(Boolean);
+  get edits() {
+    return this.meta.interventions ?? [];
   }
 
   get completion() {
-    return this.done?.completion ?? this.tokens.filter((token) => token.generated).map((token) => token.text).join("");
+    return this.done?.completion ?? textOf(this.tokens.filter((token) => token.generated));
   }
 
-  /** Every token that it shows, once each. */
-  get vocabulary() {
-    const all = this.tokens.flatMap((token) => [token, ...token.results.flatMap((result) => result.top)]);
-    return [...new Map(all.map((token) => [token.id, token])).values()];
+  /** An edit's directions come from its lens, so reading through another would be another experiment. @param {string} lens */
+  canRead(lens) {
+    return lens === "logit" || lens === this.lens || !this.edits.length;
   }
 
-  result(position, site, mode) {
-    const { modes } = this.meta;
-    return modes.includes(mode) ? this.tokens[position]?.results[site * modes.length + modes.indexOf(mode)] : undefined;
+  /** @param {number} id @returns {Token} */
+  name(id) {
+    return this.names.get(id) ?? { id, text: `#${id}` };
   }
 
-  /** A token's rank in the whole vocabulary, or undefined. Under the word filter, `top` ranks only words. */
-  rank(result, id) {
-    const top = this.request.filter_non_word_tokens ? [] : result?.top ?? [];
-    return (result?.pinned?.find((pin) => pin.id === id) ?? top.find((entry) => entry.id === id))?.rank;
+  /** @param {string} lens @param {number} position */
+  row(lens, position) {
+    return position < this.tokens.length ? this.rows.get(lens)?.[position] : undefined;
   }
 
-  /** Fetch ranks for the `ids` that it lacks, by reading the same tokens again. */
-  async addPins(ids, signal, changed) {
-    const last = this.tokens.at(-1)?.results[0];
-    const missing = ids.filter((id) => last && !last.pinned?.some((pin) => pin.id === id));
-    if (!missing.length) return;
-    const input_token_ids = this.tokens.map((token) => token.id);
-    const request = { input_token_ids, max_new_tokens: 0, top_k: 1, pinned_token_ids: missing, interventions: this.request.interventions };
-    for await (const message of analyze(request, signal)) {
-      if (message.kind !== "token") continue;
-      this.tokens[message.position].results.forEach((result, index) => {
-        result.pinned = [...(result.pinned ?? []).filter((pin) => !missing.includes(pin.id)), ...message.results[index].pinned];
-      });
-      changed();
+  /** In the whole vocabulary, or 0 if it is not known. Under the word filter, the top list ranks only words.
+   * @param {Row | undefined} row @param {number} column @param {number} id */
+  rank(row, column, id) {
+    const pinned = row?.pins.get(id);
+    if (pinned || !row || this.request.filter_non_word_tokens) return pinned?.[3 * column] ?? 0;
+    for (let index = 0; index < row.k; index++) if (row.ids[column * row.k + index] === id) return index + 1;
+    return 0;
+  }
+
+  /** Where a token ranks best; of equals, where it is likeliest.
+   * @param {string} lens @param {number} id @param {number} [only] One position to look at. */
+  best(lens, id, only) {
+    let best = { position: 0, column: 0, rank: Number.POSITIVE_INFINITY, logprob: 0 };
+    for (let position = only ?? 0; position <= (only ?? this.tokens.length - 1); position++) {
+      const row = this.row(lens, position);
+      for (let column = 0; row && column < this.columns.size; column++) {
+        const rank = this.rank(row, column, id);
+        if (!rank || rank > best.rank) continue;
+        const logprob = row.pins.get(id)?.[3 * column + 2] ?? row.logprobs[column * row.k + rank - 1];
+        if (rank < best.rank || logprob > best.logprob) best = { position, column, rank, logprob };
+      }
     }
+    return Number.isFinite(best.rank) ? best : null;
+  }
+
+  /** The positions that lack this lens's readout, or one of these pins. @param {string} lens @param {number[]} ids */
+  lacking(lens, ids) {
+    const has = (/** @type {Row | undefined} */ row) => row && ids.every((id) => row.pins.has(id));
+    return this.tokens.map((token) => token.position).filter((position) => !has(this.row(lens, position)));
+  }
+
+  /** Take over the readouts of the first `count` positions of a run with the same start. @param {Run} earlier @param {number} count */
+  inherit(earlier, count) {
+    this.names = new Map(earlier.names);
+    for (const [lens, rows] of earlier.rows) this.rows.set(lens, rows.slice(0, count));
+  }
+
+  /** @param {Line} line */
+  add(line) {
+    if (line.kind === "prompt") this.prompt = line.tokens;
+    if (line.kind === "done") [this.done, this.outcome] = [line, "done"];
+    if (line.kind === "token") {
+      const { position, id, text, bytes_base64, generated } = line;
+      this.tokens.push({ position, id, text, bytes_base64, generated });
+      this.names.set(id, { id, text, bytes_base64 });
+      this.addResults(line, this.lens);
+    }
+    this.version++;
+  }
+
+  /** A row that is already there takes only the pins. @param {TokenLine} line @param {string} lens Of the `jacobian` mode. */
+  addResults({ position, results }, lens) {
+    const fresh = new Set();
+    for (const { mode, site, top, pinned } of results) {
+      const name = mode === "logit" ? mode : lens;
+      const rows = this.rows.get(name) ?? [];
+      const row = rows[position] ?? new Row(this.columns.size, Math.max(1, top.length));
+      const column = this.columns.get(site) ?? 0;
+      if (!rows[position]) fresh.add(row);
+      rows[position] = row;
+      this.rows.set(name, rows);
+      for (const [index, { id, text, bytes_base64, logit, logprob }] of fresh.has(row) ? top.entries() : []) {
+        const at = column * row.k + index;
+        row.ids[at] = id;
+        row.logits[at] = logit;
+        row.logprobs[at] = logprob ?? Number.NaN;
+        if (!this.names.has(id)) this.names.set(id, { id, text, bytes_base64 });
+      }
+      for (const { id, rank, logit, logprob } of pinned ?? []) {
+        const own = row.pins.get(id) ?? new Float64Array(3 * this.columns.size);
+        own.set([rank, logit, logprob ?? Number.NaN], 3 * column);
+        row.pins.set(id, own);
+      }
+    }
+    this.version++;
+  }
+
+  /** The protocol's stream, through one lens and the logit lens. A partial run ends in an error line.
+   * @param {string} lens @returns {Generator<Line>} */
+  *lines(lens) {
+    yield { ...this.meta, lens };
+    yield { kind: "prompt", tokens: this.prompt };
+    for (const token of this.tokens) {
+      /** @type {Result[]} */
+      const results = this.meta.sites.flatMap((site, column) =>
+        this.meta.modes.flatMap((mode) => {
+          const row = this.row(mode === "logit" ? mode : lens, token.position);
+          const top = row?.top(column).map((each) => ({ ...this.name(each.id), ...each })) ?? [];
+          return row && top.length ? [{ mode, site, top, pinned: row.pins.size ? row.pinned(column) : undefined }] : [];
+        }),
+      );
+      yield { kind: "token", ...token, results };
+    }
+    yield this.done ?? {
+      kind: "error",
+      code: this.outcome,
+      message: `this run is partial: it has ${this.tokens.length} positions`,
+    };
   }
 }

@@ -1,0 +1,22 @@
+// Things to try. Each pins the token that it is about, if the model has that as one token.
+
+/** @type {{name: string, prompt: string, pins: string[], swap?: [string, string]}[]} */
+export const EXAMPLES = [
+  {
+    name: "A silent correction",
+    prompt: "The new policy was announced last week by the federal goverment",
+    pins: ["government"],
+  },
+  {
+    name: "Two hops",
+    prompt: "Fact: The language spoken in the country where the Amazon River ends is",
+    pins: ["Brazil"],
+  },
+  {
+    name: "A swap",
+    prompt: "The capital of France is the city of",
+    pins: ["Paris", "Rome"],
+    swap: ["France", "Italy"],
+  },
+  { name: "Code", prompt: "def mean(values):\n    return sum(values) /", pins: ["len"] },
+];

@@ -1,0 +1,48 @@
+// One run on screen: its caption, its completion, its overview and its grid.
+
+import { captionOf, endingOf } from "./caption.js";
+import { $, make, redraw } from "./dom.js";
+import { Grid } from "./grid.js";
+import { Overview } from "./overview.js";
+
+/** @import {GridEvents} from "./grid.js" */
+/** @import {Run} from "./run.js" */
+/** @import {Cell, PaneName, View} from "./types.js" */
+
+export class Pane {
+  #caption = make("p.caption");
+  #completion = make("p.completion", { tabindex: 0 });
+
+  /** @param {PaneName} name @param {View} view @param {GridEvents} events */
+  constructor(name, view, events) {
+    this.element = $(name);
+    this.grid = new Grid(name, view, events);
+    this.overview = new Overview(this.grid);
+    this.element.append(this.#caption, this.#completion, this.overview.element, this.grid.element);
+  }
+
+  /** Text first, in every pane, since it decides the room that the grids have. @param {Run | null} run @param {boolean} beside */
+  drawText(run, beside) {
+    this.element.hidden = !run;
+    if (!run) return;
+    const { title, details, partial } = captionOf(run, this.grid.view, beside);
+    redraw(this.#caption, [title, details, partial], () => [
+      make("b", {}, `${title}. `),
+      details && make("span.muted", {}, `${details}. `),
+      make("span.partial", {}, partial),
+    ]);
+    this.#completion.hidden = !run.meta.max_new_tokens;
+    redraw(this.#completion, [run, run.tokens.length, run.done], () => [
+      make("span.muted", {}, run.request.chat ? "Answer: " : "Completion: "),
+      make("span.token", {}, run.completion),
+      make("span.muted.ending", {}, ` ${endingOf(run)}`),
+    ]);
+  }
+
+  /** @param {Run | null} run @param {{cell: Cell, centre: boolean} | null} reveal @param {string} theme */
+  drawGrid(run, reveal, theme) {
+    if (!run?.columns.size) return;
+    this.grid.draw(run, reveal?.cell ?? null, reveal?.centre ?? false);
+    this.overview.draw(run, theme);
+  }
+}

@@ -1,0 +1,176 @@
+// The runs that are shown, and all the server's work on them. A run is replaced only once its successor has begun.
+
+import { analyze, ask } from "./api.js";
+import { inputOf, interventionsOf, requestOf } from "./draft.js";
+import { Run } from "./run.js";
+
+/** @import {Draft, Model, PaneName, Request, Token, View} from "./types.js" */
+
+/** @typedef {Partial<Record<PaneName, number>>} Lengths Of runs that were stopped. */
+
+/** @param {unknown} first @param {unknown} second */
+const same = (first, second) => JSON.stringify(first) === JSON.stringify(second);
+
+/** All that decides a position's readout, besides the tokens up to it. @param {Request} request */
+const settingsOf = ({ lens, top_k, filter_non_word_tokens, interventions }) => [
+  lens,
+  top_k,
+  filter_non_word_tokens,
+  interventions,
+];
+
+export class Session {
+  /** @type {Run | null} */
+  base = null;
+  /** @type {Run | null} */
+  edited = null;
+  /** @type {"running" | "filling" | null} */
+  busy = null;
+  #controller = new AbortController();
+
+  /** @param {View} view @param {(begun?: Run) => void} changed */
+  constructor(view, changed) {
+    this.view = view;
+    this.changed = changed;
+  }
+
+  get runs() {
+    return [this.base, this.edited].filter((run) => run !== null);
+  }
+
+  /** The draft that would give these very runs again. @returns {Draft | null} */
+  get shown() {
+    const draft = this.base?.draft;
+    return draft
+      ? { ...draft, seed: String(this.base?.meta.seed ?? draft.seed), edits: this.edited?.draft?.edits ?? [] }
+      : null;
+  }
+
+  /** @returns {Lengths} */
+  get lengths() {
+    const cut = (/** @type {Run | null} */ run) =>
+      run?.outcome === "stopped" || run?.outcome === "failed" ? run.tokens.length : undefined;
+    return { base: cut(this.base), edited: cut(this.edited) };
+  }
+
+  stop() {
+    this.#controller.abort();
+    for (const run of this.runs) if (run.outcome === "running") run.outcome = "stopped";
+    this.busy = null;
+    this.changed();
+  }
+
+  /**
+   * Run a draft, and then its edits. With `keep`, an unedited run that has the same request stays as it is.
+   * @param {Draft} draft @param {Model} model @param {{keep?: boolean, lengths?: Lengths}} options
+   */
+  run(draft, model, { keep = false, lengths = {} }) {
+    return this.#work("running", async (signal) => {
+      const request = requestOf(draft, model);
+      const { interventions, tokens } = await interventionsOf(draft, model, signal);
+      const earlier = { base: this.base, edited: this.edited };
+      /** @param {PaneName} pane @param {Request} asked @param {Token[]} named */
+      const stream = async (pane, asked, named) => {
+        const kept = draft.chat ? await this.#keptPositions(earlier[pane], asked, inputOf(draft, model), signal) : 0;
+        await this.#stream({ ...asked, read_from: kept || undefined }, lengths[pane], signal, (meta) => {
+          const run = new Run(meta, asked, draft);
+          if (kept && earlier[pane]) run.inherit(earlier[pane], kept);
+          for (const token of named) run.names.set(token.id, token);
+          this.edited = null;
+          this[pane] = run;
+          return run;
+        });
+      };
+      if (!(keep && this.base?.done && same(this.base.request, request))) await stream("base", request, []);
+      // The same seed makes the same draws, so that only the edit can change the completion.
+      if (interventions.length)
+        await stream("edited", { ...request, seed: this.base?.meta.seed, interventions }, tokens);
+      else this.edited = null;
+    });
+  }
+
+  /** Whether the view needs readouts that the runs lack: a new pin's ranks, or another lens. */
+  get incomplete() {
+    const ids = this.view.pins.map((pin) => pin.id);
+    return this.runs.some((run) => this.view.lenses.some((lens) => run.canRead(lens) && run.lacking(lens, ids).length));
+  }
+
+  /** Read those, on the same tokens. @param {Model} model */
+  complete(model) {
+    return this.#work("filling", async (signal) => {
+      for (const run of this.runs) {
+        for (const lens of this.view.lenses.filter((name) => run.canRead(name)))
+          await this.#fill(run, lens, model, signal);
+      }
+    });
+  }
+
+  /** @param {"running" | "filling"} kind @param {(signal: AbortSignal) => Promise<void>} work @returns Whether it ran to its end. */
+  async #work(kind, work) {
+    this.stop();
+    this.#controller = new AbortController();
+    const { signal } = this.#controller;
+    this.busy = kind;
+    try {
+      await work(signal);
+    } catch (error) {
+      if (signal.aborted) return false;
+      for (const run of this.runs) if (run.outcome === "running") run.outcome = "failed";
+      throw error;
+    } finally {
+      if (!signal.aborted) this.busy = null;
+      this.changed();
+    }
+    return !signal.aborted;
+  }
+
+  /** How many of a chat's first positions an earlier run has already read.
+   * @param {Run | null} earlier @param {Request} request @param {Request} input @param {AbortSignal} signal */
+  async #keptPositions(earlier, request, input, signal) {
+    if (!earlier || !same(settingsOf(earlier.request), settingsOf(request))) return 0;
+    /** @type {{tokens: Token[]}} */
+    const { tokens } = await ask("tokenize", input, signal);
+    const differing = tokens.findIndex((token, position) => token.id !== earlier.tokens[position]?.id);
+    return differing < 0 ? tokens.length - 1 : differing;
+  }
+
+  /** @param {Request} request @param {number | undefined} length Where to stop. @param {AbortSignal} signal
+   * @param {(meta: import("./types.js").MetaLine) => Run} begin */
+  async #stream(request, length, signal, begin) {
+    /** @type {Run | undefined} */
+    let run;
+    for await (const line of analyze({ ...request, pinned_token_ids: this.view.pins.map((pin) => pin.id) }, signal)) {
+      if (run && run.tokens.length === length && line.kind !== "prompt") {
+        run.outcome = "stopped";
+        return;
+      }
+      if (line.kind === "meta") run = begin(line);
+      run?.add(line);
+      this.changed(line.kind === "meta" ? run : undefined);
+    }
+  }
+
+  /** @param {Run} run @param {string} lens @param {Model} model @param {AbortSignal} signal */
+  async #fill(run, lens, model, signal) {
+    const ids = this.view.pins.map((pin) => pin.id);
+    const positions = run.lacking(lens, ids);
+    if (!positions.length) return;
+    const request = {
+      input_token_ids: run.tokens.slice(0, positions[positions.length - 1] + 1).map((token) => token.id),
+      max_new_tokens: 0,
+      read_positions: positions,
+      sites: run.meta.sites.filter((site) => model.lenses.get(lens)?.includes(site) ?? true),
+      modes: [lens === "logit" ? lens : "jacobian"],
+      lens: lens === "logit" ? run.lens : lens,
+      top_k: run.lacking(lens, []).length ? run.request.top_k : 1,
+      filter_non_word_tokens: run.request.filter_non_word_tokens,
+      interventions: run.request.interventions,
+      pinned_token_ids: ids,
+      logprobs: true,
+    };
+    for await (const line of analyze(request, signal)) {
+      if (line.kind === "token") run.addResults(line, lens);
+      this.changed();
+    }
+  }
+}

@@ -1,0 +1,69 @@
+// What a cell says and how it is shaded. The grid, the overview and the figure all ask here.
+
+import { make, styled } from "./dom.js";
+import { visible } from "./text.js";
+
+/** @import {Row, Run} from "./run.js" */
+/** @import {Pin, View} from "./types.js" */
+
+const LOG_PROBABILITIES = [0.1, 0.3, 0.6, 0.9].map(Math.log);
+const RANKS = [1000, 100, 10, 1];
+export const UNKNOWN = -1;
+
+/** @param {View} view */
+export const activePin = (view) => view.pins.find((pin) => pin.id === view.active);
+
+/** From 0 to 4, or `UNKNOWN`. @param {Run} run @param {Row | undefined} row @param {number} column @param {Pin | undefined} pin */
+export function shadeOf(run, row, column, pin) {
+  if (!row || row.ids[column * row.k] < 0) return UNKNOWN;
+  let shade = 0;
+  if (pin) {
+    const rank = run.rank(row, column, pin.id);
+    if (!rank) return UNKNOWN;
+    while (rank <= RANKS[shade]) shade++;
+  } else {
+    while (row.logprobs[column * row.k] >= LOG_PROBABILITIES[shade]) shade++;
+  }
+  return shade;
+}
+
+/** @param {number} shade @param {Pin | undefined} pin */
+export const fillOf = (shade, pin) => `var(--${pin ? "rank" : "probability"}-${shade})`;
+
+/** As the page now shows a CSS colour. @param {string} colour */
+export function resolved(colour) {
+  const probe = document.body.appendChild(styled(make("span"), { color: colour }));
+  const found = getComputedStyle(probe).color;
+  probe.remove();
+  return found;
+}
+
+/** @param {Run} run @param {Row | undefined} row @param {number} column */
+export const topText = (run, row, column) =>
+  row && row.ids[column * row.k] >= 0 ? visible(run.name(row.ids[column * row.k])) : "";
+
+/** @param {number} rank 0 is not known. */
+export const rankText = (rank) => (rank ? `#${rank < 10_000 ? rank : `${Math.round(rank / 1000)}k`}` : "?");
+
+/** Hues a golden angle apart never repeat. @param {Pin} pin */
+export function colourOf(pin) {
+  const hue = (45 + 137.508 * pin.colour) % 360;
+  return `light-dark(oklch(0.55 0.17 ${hue}), oklch(0.78 0.14 ${hue}))`;
+}
+
+/** @param {Pin} pin */
+export const dot = (pin) => styled(make("span.dot"), { background: colourOf(pin) });
+
+/** The legend's sentence, and a label for each shade from 1 up. @param {View} view */
+export function legendOf(view) {
+  const pin = activePin(view);
+  if (!pin)
+    return {
+      text: "Each block's top token after each token, shaded by probability:",
+      keys: ["10%", "30%", "60%", "90%"],
+    };
+  return {
+    text: `Each block's top token, above the rank of ${visible(pin)}. Shaded by that rank:`,
+    keys: ["#1000", "#100", "#10", "#1"],
+  };
+}

@@ -1,0 +1,47 @@
+// The shapes that the modules pass to each other. The first few are the protocol's.
+
+/**
+ * @typedef {{id: number, text: string, bytes_base64?: string}} Token
+ * @typedef {Token & {position: number, message?: number | null, generated?: boolean}} PlacedToken
+ * @typedef {{id: number, logit: number, rank: number, logprob?: number}} Ranked
+ * @typedef {{mode: string, site: string, top: (Token & Ranked)[], pinned?: Ranked[]}} Result
+ * @typedef {PlacedToken & {kind: "token", results: Result[]}} TokenLine
+ * @typedef {{kind: "prompt", tokens: PlacedToken[]}} PromptLine
+ * @typedef {{kind: "done", completion: string, finish_reason?: string}} DoneLine
+ * @typedef {{kind: "error", code: string, message: string}} ErrorLine
+ * @typedef {{kind: "meta", model_repo: string, model_revision: string, sites: string[], modes: string[],
+ *   prompt_length: number, max_new_tokens: number, lens?: string, seed?: number, ignored?: string[],
+ *   interventions?: Intervention[]}} MetaLine
+ * @typedef {MetaLine | PromptLine | TokenLine | DoneLine | ErrorLine} Line
+ * @typedef {{kind: string, sites: string[], token_id?: number, with_token_id?: number, strength?: number,
+ *   positions?: number[]}} Intervention
+ * @typedef {{role: string, content?: unknown} & Record<string, unknown>} Message
+ * @typedef {{chat?: Message[], interventions?: Intervention[], lens?: string, seed?: number, temperature?: number,
+ *   top_k?: number, filter_non_word_tokens?: boolean} & Record<string, unknown>} Request
+ */
+
+/**
+ * What the page needs to know of the served model. Each lens has the sites that it can read.
+ * @typedef {{name: string, sites: string[], lenses: Map<string, string[]>, chats: boolean, thinks: boolean,
+ *   needsToken: boolean}} Model
+ */
+
+/**
+ * A draft is all that is typed, as it is typed. An `answer` is a turn that the model wrote and nobody has changed.
+ * @typedef {{message: Message, answer?: boolean}} Turn
+ * @typedef {{kind: string, token: string, other: string, strength: string, first: string, last: string,
+ *   positions: string}} EditDraft
+ * @typedef {{chat: boolean, prompt: string, system: string, turns: Turn[], message: string, transcript: string,
+ *   thinking: boolean, extras: Record<string, unknown>, newTokens: string, temperature: string, seed: string,
+ *   topK: string, words: boolean, edits: EditDraft[], lens: string}} Draft
+ */
+
+/**
+ * A view is how the runs are looked at. `lenses` has one name, or two to compare; "logit" is the logit lens.
+ * @typedef {"base" | "edited"} PaneName
+ * @typedef {{pane: PaneName, position: number, column: number}} Cell
+ * @typedef {Token & {colour: number}} Pin
+ * @typedef {{lenses: string[], pins: Pin[], active: number | null, selected: Cell | null}} View
+ */
+
+export {};
