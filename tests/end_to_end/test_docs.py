@@ -1,5 +1,7 @@
 """The examples in the README and docs/ run as they are written, and the links lead somewhere."""
 
+import contextlib
+import io
 import json
 import re
 import shlex
@@ -26,23 +28,47 @@ def examples(language, start=""):
     return lines if start else blocks
 
 
-def test_reading_examples_run_on_the_real_model(real_bundle_of, tmp_path, monkeypatch):
+def run_block(language, block, url, names):
+    """What it prints. Commands that build or serve are left to other tests."""
+    if language == "python":
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(block, names)
+        return printed.getvalue()
+    lines = block.replace("\\\n", "").replace(ADDRESS, url).splitlines()
+    reading = [line for line in lines if line.startswith("lensport") and (url in line or DEMO in line)]
+    outputs = [lensport(*shlex.split(line)[1:]).out for line in reading]
+    assert all(outputs)
+    return "".join(outputs)
+
+
+def test_reading_examples_print_what_the_docs_show(real_bundle_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "artifacts").mkdir()
     (tmp_path / DEMO).symlink_to(real_bundle_of(SMOLLM2))
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    names, printed, compared = {}, "", 0
     with serving(tmp_path / DEMO) as server:
-        for line in examples("sh", "lensport (analyze|check)"):
-            assert lensport(*shlex.split(line.replace(ADDRESS, server.url))[1:]).out, line
+        for page in PAGES:
+            for language, block in re.findall(r"(?s)```(sh|python|text)\n(.*?)```", page.read_text()):
+                if language != "text":
+                    printed = run_block(language, block, server.url, names)
+                    continue
+                compared += 1
+                for line in block.splitlines():
+                    assert line.split() in [each.split() for each in printed.splitlines()], (page.name, line, printed)
         answers = [subprocess.check_output(shlex.split(c.replace(ADDRESS, server.url))) for c in examples("sh", "curl")]
         for answer in [*answers, *(server.post(body).content for body in examples("json"))]:
             assert valid_messages(answer)[-1]["kind"] == "done"
-
-    names = {}
-    for block in examples("python"):
-        exec(block, names)
-    with api.open(DEMO) as lens:
-        grid = lens.analyze(input_token_ids=names["ids"][0], max_new_tokens=0, top_k=3).collect()
+        with api.open(server.url) as lens:
+            grid = lens.analyze(input_token_ids=names["ids"][0], max_new_tokens=0, top_k=3).collect()
+    assert compared > 5
     np.testing.assert_array_equal(names["top_ids"], grid.top_ids[-1, :, 0])
+    # A rank in the thousands may move by one on another processor, but no cell's shade does.
+    drawn, shown = (
+        re.findall("<rect x.*", path.read_text())
+        for path in (tmp_path / "patched.svg", ROOT / "docs/study/patched.svg")
+    )
+    assert [rect.split("fill")[1] for rect in drawn] == [rect.split("fill")[1] for rect in shown]
 
 
 def test_building_examples_run_with_a_tiny_model_in_place_of_each_real_one(model, tmp_path, monkeypatch):
@@ -50,10 +76,11 @@ def test_building_examples_run_with_a_tiny_model_in_place_of_each_real_one(model
     (tmp_path / "artifacts").mkdir()
     shutil.copy(ROOT / "artifacts/smollm2.toml", "artifacts")
     (tmp_path / "corpus.txt").write_text("One prompt that is long enough to leave some positions after the first.")
+    (tmp_path / "more.txt").write_text("And another prompt, which is also long enough to leave some positions.")
     for name in ("typo.json", "multihop.json"):
         (tmp_path / name).write_text(json.dumps({"items": [{"prompt": "One", "intermediates": ["a"]}]}))
     with mock_hub({SMOLLM2: model, "openai-community/gpt2": model}, tmp_path):
-        for line in examples("sh", "lensport (export|fit|eval)"):
+        for line in examples("sh", r"lensport (export|fit|eval|add-lens|merge-lenses|compare)\b"):
             assert lensport(*shlex.split(line)[1:], *["--revision", "main"] * (".toml" in line)).out, line
 
 
