@@ -51,7 +51,7 @@ def test_a_chat_goes_on_from_the_answer_and_reads_only_what_is_new(page, server,
     assert all(line["results"] for line in downloaded(page, "lensport.ndjson")[2:-1])
 
     page.get_by_role("button", name="Code").click()
-    expect(page.locator("#base .caption")).to_contain_text("Prompt")
+    expect(page.locator("#base .caption")).to_contain_text("A prompt")
     page.click("#as-chat")
     expect(page.locator(".turn")).to_have_count(6)
     before = page.locator("#message").bounding_box()["height"]

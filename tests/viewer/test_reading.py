@@ -132,7 +132,7 @@ def test_split_characters_and_long_completions_are_whole_and_say_why_they_ended(
         page, [b"a", *[b" word"] * 60], ending={"kind": "done", "completion": " word" * 60, "finish_reason": "length"}
     )
     run(page, "b")
-    expect(page.locator("#base .ending")).to_have_text("Cut at the limit of 60 new tokens.")
+    expect(page.locator("#base .ending")).to_have_text("(cut at the limit of 60 new tokens)")
     assert page.eval_on_selector(
         "#base .completion", "p => p.scrollHeight <= p.clientHeight && p.scrollWidth <= p.clientWidth"
     )

@@ -1,4 +1,5 @@
-// The page's state in the browser's history, which survives a reload and Back, and in a link's fragment, which is never sent.
+// The page's state in the browser's history, which survives a reload and Back, and in a link's fragment, which is never
+// sent.
 
 import { draftOfOldLink, EMPTY } from "./draft.js";
 import { visible } from "./text.js";
@@ -11,7 +12,10 @@ import { visible } from "./text.js";
  * @typedef {{shown: Draft | null, lengths: Lengths, view: View, typed: Draft | null, setAside: Draft | null}} Snapshot
  */
 
-/** Without what is as it started, and without whichever of prompt and chat is not in use. @param {Draft | null} draft */
+/**
+ * Without what is as it started, and without whichever of prompt and chat is not in use.
+ * @param {Draft | null} draft
+ */
 function brief(draft) {
   if (!draft) return undefined;
   const unused = draft.chat ? ["prompt", "transcript"] : ["system", "turns", "message", "transcript", "extras"];
@@ -23,8 +27,11 @@ function brief(draft) {
   );
 }
 
-/** A link has the runs that are shown. It has what is typed only if there are none, or `withTyped`.
- * @param {Snapshot} snapshot @param {boolean} withTyped */
+/**
+ * A link has the runs that are shown. It has what is typed only if there are none, or `withTyped`.
+ * @param {Snapshot} snapshot
+ * @param {boolean} withTyped
+ */
 export function linkTo({ shown, lengths, view, typed }, withTyped) {
   const content = { shown: brief(shown), lengths, view, typed: withTyped || !shown ? brief(typed) : undefined };
   return `${location.origin}${location.pathname}${location.search}#${encodeURIComponent(JSON.stringify(content))}`;
@@ -37,7 +44,11 @@ export function remember(snapshot, how = "replaceState") {
   history[how](snapshot, "", snapshot.shown ? linkTo(snapshot, false) : location.pathname + location.search);
 }
 
-/** Anyone can write a link, so each part of one is given the type that it should have. @param {unknown} found @returns {Draft | null} */
+/**
+ * Anyone can write a link, so each part of one is given the type that it should have.
+ * @param {unknown} found
+ * @returns {Draft | null}
+ */
 function checkedDraft(found) {
   if (!found) return null;
   const draft = { ...EMPTY, ...Object(found) };

@@ -1,4 +1,5 @@
-// The server's routes, relative to wherever this page is mounted. Every failure becomes a sentence that says what to do.
+// The server's routes, relative to wherever this page is mounted. Every failure becomes a sentence that says what to
+// do.
 
 import { field } from "./dom.js";
 import { spellings, visible } from "./text.js";
@@ -35,8 +36,13 @@ function refusal({ code, message }, status) {
   );
 }
 
-/** Wait for the server. After a silence, its health tells slow work from a frozen process.
- * @template T @param {Promise<T>} work @param {AbortSignal} [signal] @returns {Promise<T>} */
+/**
+ * Wait for the server. After a silence, its health tells slow work from a frozen process.
+ * @template T
+ * @param {Promise<T>} work
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<T>}
+ */
 function patiently(work, signal) {
   return new Promise((resolve, reject) => {
     const check = () =>
@@ -117,7 +123,12 @@ export async function* analyze(request, signal) {
   }
 }
 
-/** The one token that typed text names. @param {string} typed @param {AbortSignal} [signal] @returns {Promise<Token>} */
+/**
+ * The one token that typed text names.
+ * @param {string} typed
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<Token>}
+ */
 export async function findToken(typed, signal) {
   for (const bytes of spellings(typed)) {
     const { token } = await ask(

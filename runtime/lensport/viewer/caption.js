@@ -10,7 +10,8 @@ function describeEdit(run, { kind, sites, token_id, with_token_id, strength, pos
   const tokens = [token_id, with_token_id].filter((id) => id !== undefined).map((id) => visible(run.name(id)));
   const by = kind === "ablate" || kind === "patch" ? "" : `, strength ${strength ?? 1}`;
   const at = positions ? `, positions ${ranges(positions)}` : "";
-  return `${kind} ${tokens.join(" ↔ ") || "a vector"} at blocks ${ranges(sites.map((site) => Number(blockOf(site))))}${by}${at}`;
+  const blocks = ranges(sites.map((site) => Number(blockOf(site))));
+  return `${kind} ${tokens.join(" ↔ ") || "a vector"} at blocks ${blocks}${by}${at}`;
 }
 
 /** @param {Run} run @param {View} view @param {boolean} beside Whether an edited run is shown too. */
@@ -25,14 +26,11 @@ export function captionOf(run, view, beside) {
       `its directions are from the ${lensName(run.lens)}, so only that and the logit lens can read it`,
     meta.ignored?.length && `no effect: ${meta.ignored.slice(0, 5).join(", ")}${meta.ignored.length > 5 ? ", …" : ""}`,
   ];
+  const count = request.chat?.length;
+  const input = count ? `chat of ${count} ${count > 1 ? "messages" : "message"}` : "prompt";
   const edits = run.edits.map((edit) => describeEdit(run, edit)).join("; ");
   return {
-    title: edits
-      ? `Edited: ${edits}`
-      : `${beside ? "Unedited: " : ""}${request.chat ? `chat of ${request.chat.length} ${request.chat.length > 1 ? "messages" : "message"}` : "prompt"}, ${meta.prompt_length} tokens`.replace(
-          /^./,
-          (c) => c.toUpperCase(),
-        ),
+    title: edits ? `Edited: ${edits}` : `${beside ? "Unedited" : "A"} ${input}, ${meta.prompt_length} tokens`,
     details: details.filter(Boolean).join("; "),
     partial: {
       running: "Still running.",
@@ -47,11 +45,14 @@ export function captionOf(run, view, beside) {
 export function endingOf({ done, meta }) {
   if (!done) return "";
   return done.finish_reason === "length"
-    ? `Cut at the limit of ${meta.max_new_tokens} new tokens.`
-    : "The model ended here.";
+    ? `cut at the limit of ${meta.max_new_tokens} new tokens`
+    : "the model ended here";
 }
 
-/** What begins at each position where something does: a message, by its role, or the model's own tokens. @param {Run} run */
+/**
+ * What begins at each position where something does: a message, by its role, or the model's own tokens.
+ * @param {Run} run
+ */
 export function beginningsOf({ prompt, request, meta }) {
   const beginnings = new Map([[meta.prompt_length, request.chat ? "answer" : "output"]]);
   const seen = new Set();

@@ -10,8 +10,13 @@ import { blockOf, lensName, visible } from "./text.js";
 const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [236, 116, 40, 9, 98];
 const TICKS = ["1", "10", "100", "1k", "10k", "100k"];
 
-/** @param {string} title @param {string[]} labels One for each step. @param {number} here @param {Pin[]} pins
- * @param {(pin: Pin, step: number) => number} rankAt */
+/**
+ * @param {string} title
+ * @param {string[]} labels One for each step.
+ * @param {number} here
+ * @param {Pin[]} pins
+ * @param {(pin: Pin, step: number) => number} rankAt
+ */
 function chart(title, labels, here, pins, rankAt) {
   const x = (/** @type {number} */ step) => LEFT + (step * (WIDTH - LEFT - 10)) / Math.max(1, labels.length - 1);
   const y = (/** @type {number} */ rank) => TOP + (Math.log10(rank) * (BOTTOM - TOP)) / 5.4;

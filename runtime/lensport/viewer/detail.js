@@ -7,19 +7,31 @@ import { blockOf, lensName, visible } from "./text.js";
 /** @import {Run} from "./run.js" */
 /** @import {Cell, Token, View} from "./types.js" */
 
-/** @param {string} key @param {Token} token @param {number} share @param {string} value @param {(token: Token) => void} pin */
+/**
+ * @param {string} key
+ * @param {Token} token
+ * @param {number} share
+ * @param {string} value
+ * @param {(token: Token) => void} pin
+ */
 function entry(key, token, share, value, pin) {
   const attributes = { type: "button", "data-key": key, title: `Pin ${visible(token)}`, click: () => pin(token) };
   const button = make("button.entry", attributes, make("span.token", {}, visible(token)), make("span", {}, value));
   return make("li", {}, styled(button, { "--share": `${100 * share}%` }));
 }
 
-/** @param {Run | null} run @param {Cell | null} cell @param {View} view @param {(token: Token) => void} pin */
+/**
+ * @param {Run | null} run
+ * @param {Cell | null} cell
+ * @param {View} view
+ * @param {(token: Token) => void} pin
+ */
 export function drawDetail(run, cell, view, pin) {
   const rows = view.lenses.map((lens) => cell && run?.row(lens, cell.position));
   redraw($("detail"), [run, cell?.position, cell?.column, String(view.lenses), ...rows], () => {
     if (!run || !cell) return [];
-    const place = `${cell.pane === "edited" ? "Edited, block" : "Block"} ${blockOf(run.meta.sites[cell.column])}, position ${cell.position}: `;
+    const block = blockOf(run.meta.sites[cell.column]);
+    const place = `${cell.pane === "edited" ? "Edited, block" : "Block"} ${block}, position ${cell.position}: `;
     const lists = view.lenses.flatMap((lens, index) => {
       const entries = (rows[index]?.top(cell.column) ?? []).map(({ id, logit, logprob, rank }) => {
         const share = Math.exp(logprob ?? Number.NEGATIVE_INFINITY);
@@ -40,12 +52,24 @@ export function drawDetail(run, cell, view, pin) {
   });
 }
 
-/** @typedef {{error?: string, share?: number, tokens?: (Token & {weight: number})[]}} Decomposed Empty while it is awaited. */
+/**
+ * Empty while it is awaited.
+ * @typedef {{error?: string, share?: number, tokens?: (Token & {weight: number})[]}} Decomposed
+ */
 
-/** By run, then lens and cell. @type {WeakMap<Run, Map<string, Decomposed>>} */
+/**
+ * By run, then lens and cell.
+ * @type {WeakMap<Run, Map<string, Decomposed>>}
+ */
 const decompositions = new WeakMap();
 
-/** @param {Run | null} run @param {Cell | null} cell @param {View} view @param {(token: Token) => void} pin @param {() => void} changed */
+/**
+ * @param {Run | null} run
+ * @param {Cell | null} cell
+ * @param {View} view
+ * @param {(token: Token) => void} pin
+ * @param {() => void} changed
+ */
 export function drawDecomposition(run, cell, view, pin, changed) {
   const lens = view.lenses.find((name) => name !== "logit" && run?.canRead(name)) ?? run?.lens ?? "";
   const key = String([lens, cell?.position, cell?.column]);
@@ -70,7 +94,8 @@ export function drawDecomposition(run, cell, view, pin, changed) {
       changed();
     };
     const tokens = [...(found?.tokens ?? [])].sort((a, b) => b.weight - a.weight);
-    const summary = `${tokens.length} tokens' directions (${lensName(lens)}) span ${(100 * (found?.share ?? 0)).toFixed(1)}% of this residual's squared length. Their weights:`;
+    const share = `${(100 * (found?.share ?? 0)).toFixed(1)}% of this residual's squared length`;
+    const summary = `${tokens.length} tokens' directions (${lensName(lens)}) span ${share}. Their weights:`;
     return [
       make("button", { type: "button", "data-key": "decompose", click }, "Decompose this cell"),
       found?.error

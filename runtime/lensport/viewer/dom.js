@@ -5,7 +5,10 @@
 /** @param {string} id */
 export const $ = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
-/** A form's control: an input, a text area, a select or a button. @param {string} id */
+/**
+ * A form's control: an input, a text area, a select or a button.
+ * @param {string} id
+ */
 export const field = (id) => /** @type {HTMLInputElement} */ ($(id));
 
 /**
@@ -28,7 +31,11 @@ export function fill(element, ...children) {
   element.replaceChildren(...children.filter((child) => typeof child === "string" || child instanceof Node));
 }
 
-/** @param {string} name Such as "div.row.head". @param {Record<string, unknown>} attributes @param {Child[]} children */
+/**
+ * @param {string} name Such as "div.row.head".
+ * @param {Record<string, unknown>} attributes
+ * @param {Child[]} children
+ */
 export function make(name, attributes = {}, ...children) {
   const [tag, ...classes] = name.split(".");
   return filled(document.createElement(tag), { class: classes.join(" ") || undefined, ...attributes }, children);
@@ -39,14 +46,23 @@ export function shape(tag, attributes = {}, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** The page's policy forbids style attributes, but not this. @template {HTMLElement | SVGElement} E
- * @param {E} element @param {Record<string, string>} properties */
+/**
+ * The page's policy forbids style attributes, but not this.
+ * @template {HTMLElement | SVGElement} E
+ * @param {E} element
+ * @param {Record<string, string>} properties
+ */
 export function styled(element, properties) {
   for (const [name, value] of Object.entries(properties)) element.style.setProperty(name, value);
   return element;
 }
 
-/** @param {string} label @param {string[]} values @param {string} chosen @param {(value: string) => string} name */
+/**
+ * @param {string} label
+ * @param {string[]} values
+ * @param {string} chosen
+ * @param {(value: string) => string} name
+ */
 export function select(label, values, chosen, name = (value) => value) {
   const options = values.map((value) => make("option", { value, selected: value === chosen }, name(value)));
   return make("select", { "aria-label": label }, ...options);
@@ -57,7 +73,9 @@ const drawnFrom = new WeakMap();
 
 /**
  * Refill an element only if its `inputs` have changed. The focus returns to the control with the same `data-key`.
- * @param {Element} element @param {unknown[]} inputs @param {() => Child[]} children
+ * @param {Element} element
+ * @param {unknown[]} inputs
+ * @param {() => Child[]} children
  */
 export function redraw(element, inputs, children) {
   const before = drawnFrom.get(element);
@@ -95,8 +113,12 @@ export function saveFile(name, parts, type) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** A value that the browser keeps, where it allows that: a notebook's frame does not.
- * @param {"localStorage" | "sessionStorage"} store @param {string} key @param {string} [value] */
+/**
+ * A value that the browser keeps, where it allows that: a notebook's frame does not.
+ * @param {"localStorage" | "sessionStorage"} store
+ * @param {string} key
+ * @param {string} [value]
+ */
 export function remembered(store, key, value) {
   try {
     if (value !== undefined) window[store].setItem(`lensport.${key}`, value);

@@ -24,8 +24,11 @@ export const EMPTY = {
   lens: "",
 };
 
-/** The draft as it is run. A new message becomes a turn; with none, the model's last answer is asked for again.
- * @param {Draft} draft @returns {Draft} */
+/**
+ * The draft as it is run. A new message becomes a turn; with none, the model's last answer is asked for again.
+ * @param {Draft} draft
+ * @returns {Draft}
+ */
 export function sent(draft) {
   if (!draft.chat) return draft;
   const { turns, message } = draft;
@@ -34,7 +37,12 @@ export function sent(draft) {
   return { ...draft, turns: turns.at(-1)?.answer ? turns.slice(0, -1) : turns };
 }
 
-/** The fields that decide the tokens. @param {Draft} draft @param {Model} model @returns {Request} */
+/**
+ * The fields that decide the tokens.
+ * @param {Draft} draft
+ * @param {Model} model
+ * @returns {Request}
+ */
 export function inputOf(draft, model) {
   if (!draft.chat) {
     if (!draft.prompt) throw new Error("Type a prompt first, or try an example.");
@@ -80,7 +88,12 @@ function positionsOf(text) {
   });
 }
 
-/** With the tokens that they name. @param {Draft} draft @param {Model} model @param {AbortSignal} signal */
+/**
+ * With the tokens that they name.
+ * @param {Draft} draft
+ * @param {Model} model
+ * @param {AbortSignal} signal
+ */
 export async function interventionsOf(draft, model, signal) {
   /** @type {Intervention[]} */
   const interventions = [];
@@ -106,7 +119,11 @@ export async function interventionsOf(draft, model, signal) {
   return { interventions, tokens };
 }
 
-/** A list of messages, or an object with `messages`. @param {Draft} draft @returns {Draft} */
+/**
+ * A list of messages, or an object with `messages`.
+ * @param {Draft} draft
+ * @returns {Draft}
+ */
 export function withTranscript(draft) {
   let content;
   try {
@@ -134,15 +151,24 @@ export function withTranscript(draft) {
   };
 }
 
-/** An edit over the middle blocks, where concepts are held. @param {string[]} sites @param {Partial<EditDraft>} changes @returns {EditDraft} */
+/**
+ * An edit over the middle blocks, where concepts are held.
+ * @param {string[]} sites
+ * @param {Partial<EditDraft>} changes
+ * @returns {EditDraft}
+ */
 export function newEdit(sites, changes = {}) {
   const [first, last] = [0.28, 0.83].map((share) => sites[Math.floor(share * (sites.length - 1))]);
   return { kind: "steer", token: "", other: "", strength: "0.1", first, last, positions: "", ...changes };
 }
 
-/** From a link of the first release, which held a request and one edit.
- * @param {{request: Request, edit?: {kind: string, token: Token, other?: Token, strength?: number, first: number, last: number}}} link
- * @param {string[]} sites @returns {Draft} */
+/**
+ * From a link of the first release, which held a request and one edit.
+ * @param {{request: Request, edit?: {kind: string, token: Token, other?: Token, strength?: number, first: number, last:
+ * number}}} link
+ * @param {string[]} sites
+ * @returns {Draft}
+ */
 export function draftOfOldLink({ request, edit }, sites) {
   /** @type {Turn[]} */
   const turns = request.chat?.map((message) => ({ message })) ?? [];

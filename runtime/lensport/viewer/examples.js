@@ -9,8 +9,8 @@ export const EXAMPLES = [
   },
   {
     name: "Two hops",
-    prompt: "Fact: The language spoken in the country where the Amazon River ends is",
-    pins: ["Brazil"],
+    prompt: "People who live near the Louvre usually speak",
+    pins: ["France"],
   },
   {
     name: "A swap",

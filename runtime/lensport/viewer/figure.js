@@ -27,7 +27,12 @@ export function figureOf(shown, view) {
   /** @type {SVGElement[]} */
   const parts = [];
   let y = MARGIN;
-  /** @param {number} x @param {number} top @param {string} content @param {Record<string, unknown>} more */
+  /**
+   * @param {number} x
+   * @param {number} top
+   * @param {string} content
+   * @param {Record<string, unknown>} more
+   */
   const text = (x, top, content, more = {}) =>
     parts.push(shape("text", { x, y: top + 13, fill: ink, ...more }, content));
   /** @param {string} content @param {Record<string, unknown>} more */
@@ -39,7 +44,12 @@ export function figureOf(shown, view) {
       y += LINE;
     }
   };
-  /** @param {number} x @param {number} size @param {number} height @param {number} shade */
+  /**
+   * @param {number} x
+   * @param {number} size
+   * @param {number} height
+   * @param {number} shade
+   */
   const box = (x, size, height, shade) =>
     parts.push(shape("rect", { x, y, width: size, height, fill: fills[Math.max(0, shade)], stroke: rule }));
 

@@ -67,7 +67,10 @@ export class Form {
     return { ...structuredClone(this.#own), ...Object.fromEntries([...texts, ...switches]) };
   }
 
-  /** Only the controls of the fields that are given are touched. @param {Partial<Draft>} changes */
+  /**
+   * Only the controls of the fields that are given are touched.
+   * @param {Partial<Draft>} changes
+   */
   write(changes) {
     /** @type {Record<string, unknown>} */
     const given = changes;
@@ -94,7 +97,12 @@ export class Form {
     this.changed();
   }
 
-  /** @param {string} label @param {unknown[]} list @param {number} index @param {string} next Takes the focus. */
+  /**
+   * @param {string} label
+   * @param {unknown[]} list
+   * @param {number} index
+   * @param {string} next Takes the focus.
+   */
   #remover(label, list, index, next) {
     const click = () => {
       list.splice(index, 1);
@@ -108,7 +116,11 @@ export class Form {
     fill($("turns"), ...this.#own.turns.map((turn, index) => this.#turnRow(turn, index)));
   }
 
-  /** A message that is more than text, such as a tool call, is shown whole and can't be changed. @param {Turn} turn @param {number} index */
+  /**
+   * A message that is more than text, such as a tool call, is shown whole and can't be changed.
+   * @param {Turn} turn
+   * @param {number} index
+   */
   #turnRow(turn, index) {
     const { role, ...rest } = turn.message;
     const plain = typeof rest.content === "string" && Object.keys(rest).length === 1;

@@ -38,7 +38,8 @@ export class Grid {
     this.pane = pane;
     this.view = view;
     this.events = events;
-    const label = `${pane === "edited" ? "Edited top" : "Top"} tokens by position and block. Arrows move, Enter pins, Shift+Enter pins the second lens's.`;
+    const keys = "Arrows move, Enter pins, Shift+Enter pins the second lens's.";
+    const label = `${pane === "edited" ? "Edited top" : "Top"} tokens by position and block. ${keys}`;
     this.element = make("div.grid", { role: "grid", tabindex: 0, "aria-label": label }, this.#sheet);
     this.element.addEventListener("scroll", () => events.scrolled(pane));
     this.element.addEventListener("keydown", (event) => this.#press(event));
@@ -101,7 +102,10 @@ export class Grid {
     this.#markSelected();
   }
 
-  /** A whole number of columns fits, so that none is cut at the edge. @param {Run} run */
+  /**
+   * A whole number of columns fits, so that none is cut at the edge.
+   * @param {Run} run
+   */
   #measure(run) {
     const width = this.element.clientWidth;
     const label = width < 420 ? 112 : 148;
@@ -144,7 +148,12 @@ export class Grid {
     return styled(cell, { left: `${this.#size.label + column * this.#size.column}px` });
   }
 
-  /** @param {Run} run @param {number} position @param {number[]} columns @param {unknown[]} look */
+  /**
+   * @param {Run} run
+   * @param {number} position
+   * @param {number[]} columns
+   * @param {unknown[]} look
+   */
   #drawRow(run, position, columns, look) {
     let element = this.#rows.get(position);
     if (!element) {
@@ -217,7 +226,10 @@ export class Grid {
     return position ? { pane: this.pane, position: Number(position), column: Number(column) } : null;
   }
 
-  /** The chosen cell in this pane, moved by so many rows and columns. @returns {Cell} */
+  /**
+   * The chosen cell in this pane, moved by so many rows and columns.
+   * @returns {Cell}
+   */
   #current(rows = 0, columns = 0) {
     const { position, column } = this.view.selected ?? { position: 0, column: 0 };
     return {

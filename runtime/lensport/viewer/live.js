@@ -17,9 +17,13 @@ import { Session } from "./session.js";
 
 // Browsers limit how often the address may change, and a held key would pass that.
 const REMEMBER_MS = 350;
+const NARROW = matchMedia("(max-width: 1000px)");
 const ERRORS = ["load-error", "error", "edit-error", "pin-error", "paste-error"];
 
-/** What a person would miss if it were replaced. @param {Draft} draft */
+/**
+ * What a person would miss if it were replaced.
+ * @param {Draft} draft
+ */
 const contentOf = ({ chat, prompt, system, turns, message, edits }) =>
   JSON.stringify([chat, prompt, system, turns, message, edits]);
 
@@ -30,7 +34,10 @@ export class Live {
   #setAside = null;
   /** The content that an example put in the form, or that it started with. Replacing that loses nothing. */
   #offered = contentOf(EMPTY);
-  /** A link's runs, until they have arrived. A reload meanwhile must not forget them. @type {Snapshot | null} */
+  /**
+   * A link's runs, until they have arrived. A reload meanwhile must not forget them.
+   * @type {Snapshot | null}
+   */
   #restoring = null;
   #failed = false;
   #timer = 0;
@@ -184,13 +191,14 @@ export class Live {
 
   /** @param {Run} [begun] */
   #sessionChanged(begun) {
-    if (begun && !this.#restoring) {
-      if (this.view.selected && !this.screen.following)
-        this.screen.select(this.view.selected, { cell: this.view.selected, centre: true });
-      if (!begun.request.chat && matchMedia("(max-width: 1000px)").matches)
-        requestAnimationFrame(() => requestAnimationFrame(() => $("results").scrollIntoView()));
+    if (begun) {
+      const { selected } = this.view;
+      if (selected && !this.screen.following) this.screen.select(selected, { cell: selected, centre: true });
+      // On a narrow screen the results lie below the form. Someone who is chatting stays with the chat.
+      const scroll = () => requestAnimationFrame(() => $("results").scrollIntoView());
+      if (NARROW.matches && (this.#restoring || !begun.request.chat)) requestAnimationFrame(scroll);
+      this.#rememberSoon();
     }
-    if (begun) this.#rememberSoon();
     this.screen.update();
   }
 
@@ -257,7 +265,10 @@ export class Live {
     }
   }
 
-  /** Put something else in the form, and keep what was typed where one click brings it back. @param {Partial<Draft>} changes */
+  /**
+   * Put something else in the form, and keep what was typed where one click brings it back.
+   * @param {Partial<Draft>} changes
+   */
   #replace(changes) {
     if (contentOf(this.form.read()) !== this.#offered) this.#setAside = this.form.read();
     this.form.write(changes);

@@ -49,7 +49,11 @@ export class Overview {
     if (view.selected) this.#place(this.#spot, run, view.selected.position, view.selected.column, 1, 1);
   }
 
-  /** Where positions share a pixel it takes their strongest shade, so that no single hit is lost. @param {Run} run @param {number} height */
+  /**
+   * Where positions share a pixel it takes their strongest shade, so that no single hit is lost.
+   * @param {Run} run
+   * @param {number} height
+   */
   #paint(run, height) {
     const [{ view }, width] = [this.grid, run.columns.size];
     const pin = activePin(view);
@@ -69,7 +73,14 @@ export class Overview {
     Object.assign(this.#canvas, { width, height }).getContext("2d")?.putImageData(image, 0, 0);
   }
 
-  /** @param {HTMLElement} box @param {Run} run @param {number} top @param {number} left @param {number} rows @param {number} columns */
+  /**
+   * @param {HTMLElement} box
+   * @param {Run} run
+   * @param {number} top
+   * @param {number} left
+   * @param {number} rows
+   * @param {number} columns
+   */
   #place(box, run, top, left, rows, columns) {
     const [height, width] = [Math.max(1, run.tokens.length), run.columns.size];
     /** @param {number} part @param {number} whole */

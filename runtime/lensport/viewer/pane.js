@@ -21,7 +21,11 @@ export class Pane {
     this.element.append(this.#caption, this.#completion, this.overview.element, this.grid.element);
   }
 
-  /** Text first, in every pane, since it decides the room that the grids have. @param {Run | null} run @param {boolean} beside */
+  /**
+   * Text first, in every pane, since it decides the room that the grids have.
+   * @param {Run | null} run
+   * @param {boolean} beside
+   */
   drawText(run, beside) {
     this.element.hidden = !run;
     if (!run) return;
@@ -35,7 +39,7 @@ export class Pane {
     redraw(this.#completion, [run, run.tokens.length, run.done], () => [
       make("span.muted", {}, run.request.chat ? "Answer: " : "Completion: "),
       make("span.token", {}, run.completion),
-      make("span.muted.ending", {}, ` ${endingOf(run)}`),
+      make("span.muted.ending", {}, run.done && ` (${endingOf(run)})`),
     ]);
   }
 

@@ -9,14 +9,25 @@ import { blockOf, visible } from "./text.js";
 
 /** @typedef {{toggle: (pin: Pin) => void, jump: (cell: Cell, pin: Pin) => void, remove: (pin: Pin) => void}} PinEvents */
 
-/** A pin keeps its colour when others go. @param {Pin[]} pins @param {Token} token @returns {Pin[]} */
+/**
+ * A pin keeps its colour when others go.
+ * @param {Pin[]} pins
+ * @param {Token} token
+ * @returns {Pin[]}
+ */
 export function withPin(pins, { id, text, bytes_base64 }) {
   let colour = 0;
   while (pins.some((pin) => pin.colour === colour)) colour++;
   return pins.some((pin) => pin.id === id) ? pins : [...pins, { id, text, bytes_base64, colour }];
 }
 
-/** @param {View} view @param {PaneName} pane @param {Run | null} run @param {boolean} busy @param {PinEvents} events */
+/**
+ * @param {View} view
+ * @param {PaneName} pane
+ * @param {Run | null} run
+ * @param {boolean} busy
+ * @param {PinEvents} events
+ */
 export function drawPins(view, pane, run, busy, events) {
   // Finding a best cell reads the whole run, so it waits until that has arrived.
   redraw($("pins"), [view.pins, view.active, view.lenses[0], run, busy || run?.version], () =>

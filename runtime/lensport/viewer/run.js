@@ -6,7 +6,10 @@ import { textOf } from "./text.js";
 
 /** One position through one lens, at every column. Long runs have millions of entries, hence the typed arrays. */
 export class Row {
-  /** Each pin's rank, logit and log-probability, for one column after another. @type {Map<number, Float64Array>} */
+  /**
+   * Each pin's rank, logit and log-probability, for one column after another.
+   * @type {Map<number, Float64Array>}
+   */
   pins = new Map();
 
   /** @param {number} columns @param {number} k */
@@ -32,7 +35,12 @@ export class Row {
   }
 }
 
-/** @param {number} id @param {number} rank @param {number} logit @param {number} logprob */
+/**
+ * @param {number} id
+ * @param {number} rank
+ * @param {number} logit
+ * @param {number} logprob
+ */
 const entry = (id, rank, logit, logprob) => ({ id, logit, rank, logprob: Number.isNaN(logprob) ? undefined : logprob });
 
 export class Run {
@@ -40,7 +48,10 @@ export class Run {
   prompt = [];
   /** @type {PlacedToken[]} */
   tokens = [];
-  /** By lens, then position. @type {Map<string, (Row | undefined)[]>} */
+  /**
+   * By lens, then position.
+   * @type {Map<string, (Row | undefined)[]>}
+   */
   rows = new Map();
   /** @type {Map<number, Token>} */
   names = new Map();
@@ -50,7 +61,11 @@ export class Run {
   outcome = "running";
   version = 0;
 
-  /** @param {MetaLine} meta @param {Request} request @param {Draft | null} draft What was typed, unless it is a saved run. */
+  /**
+   * @param {MetaLine} meta
+   * @param {Request} request
+   * @param {Draft | null} draft What was typed, unless it is a saved run.
+   */
   constructor(meta, request, draft) {
     this.meta = meta;
     this.request = request;
@@ -67,7 +82,10 @@ export class Run {
     return this.done?.completion ?? textOf(this.tokens.filter((token) => token.generated));
   }
 
-  /** An edit's directions come from its lens, so reading through another would be another experiment. @param {string} lens */
+  /**
+   * An edit's directions come from its lens, so reading through another would be another experiment.
+   * @param {string} lens
+   */
   canRead(lens) {
     return lens === "logit" || lens === this.lens || !this.edits.length;
   }
@@ -82,8 +100,12 @@ export class Run {
     return position < this.tokens.length ? this.rows.get(lens)?.[position] : undefined;
   }
 
-  /** In the whole vocabulary, or 0 if it is not known. Under the word filter, the top list ranks only words.
-   * @param {Row | undefined} row @param {number} column @param {number} id */
+  /**
+   * In the whole vocabulary, or 0 if it is not known. Under the word filter, the top list ranks only words.
+   * @param {Row | undefined} row
+   * @param {number} column
+   * @param {number} id
+   */
   rank(row, column, id) {
     const pinned = row?.pins.get(id);
     if (pinned || !row || this.request.filter_non_word_tokens) return pinned?.[3 * column] ?? 0;
@@ -91,8 +113,12 @@ export class Run {
     return 0;
   }
 
-  /** Where a token ranks best; of equals, where it is likeliest.
-   * @param {string} lens @param {number} id @param {number} [only] One position to look at. */
+  /**
+   * Where a token ranks best; of equals, where it is likeliest.
+   * @param {string} lens
+   * @param {number} id
+   * @param {number} [only] One position to look at.
+   */
   best(lens, id, only) {
     let best = { position: 0, column: 0, rank: Number.POSITIVE_INFINITY, logprob: 0 };
     for (let position = only ?? 0; position <= (only ?? this.tokens.length - 1); position++) {
@@ -107,13 +133,21 @@ export class Run {
     return Number.isFinite(best.rank) ? best : null;
   }
 
-  /** The positions that lack this lens's readout, or one of these pins. @param {string} lens @param {number[]} ids */
+  /**
+   * The positions that lack this lens's readout, or one of these pins.
+   * @param {string} lens
+   * @param {number[]} ids
+   */
   lacking(lens, ids) {
     const has = (/** @type {Row | undefined} */ row) => row && ids.every((id) => row.pins.has(id));
     return this.tokens.map((token) => token.position).filter((position) => !has(this.row(lens, position)));
   }
 
-  /** Take over the readouts of the first `count` positions of a run with the same start. @param {Run} earlier @param {number} count */
+  /**
+   * Take over the readouts of the first `count` positions of a run with the same start.
+   * @param {Run} earlier
+   * @param {number} count
+   */
   inherit(earlier, count) {
     this.names = new Map(earlier.names);
     for (const [lens, rows] of earlier.rows) this.rows.set(lens, rows.slice(0, count));
@@ -132,7 +166,11 @@ export class Run {
     this.version++;
   }
 
-  /** A row that is already there takes only the pins. @param {TokenLine} line @param {string} lens Of the `jacobian` mode. */
+  /**
+   * A row that is already there takes only the pins.
+   * @param {TokenLine} line
+   * @param {string} lens Of the `jacobian` mode.
+   */
   addResults({ position, results }, lens) {
     const fresh = new Set();
     for (const { mode, site, top, pinned } of results) {
@@ -159,8 +197,11 @@ export class Run {
     this.version++;
   }
 
-  /** The protocol's stream, through one lens and the logit lens. A partial run ends in an error line.
-   * @param {string} lens @returns {Generator<Line>} */
+  /**
+   * The protocol's stream, through one lens and the logit lens. A partial run ends in an error line.
+   * @param {string} lens
+   * @returns {Generator<Line>}
+   */
   *lines(lens) {
     yield { ...this.meta, lens };
     yield { kind: "prompt", tokens: this.prompt };

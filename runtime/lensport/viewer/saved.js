@@ -9,7 +9,10 @@ import { bytesOf, spellings } from "./text.js";
 
 /** @import {Line, MetaLine, Request, View} from "./types.js" */
 
-/** @param {{request: Request, messages: [MetaLine, ...Line[]], names: Record<number, string>}} saved @param {View} view */
+/**
+ * @param {{request: Request, messages: [MetaLine, ...Line[]], names: Record<number, string>}} saved
+ * @param {View} view
+ */
 export function openSaved({ request, messages, names }, view) {
   const session = new Session(view, () => {});
   const screen = new Screen(session, () => {});

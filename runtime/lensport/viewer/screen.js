@@ -15,17 +15,28 @@ import { lensName } from "./text.js";
 
 const PANES = /** @type {const} */ (["base", "edited"]);
 const DARK = matchMedia("(prefers-color-scheme: dark)");
+const SHOWN_RANKS = 10;
 // The band of the depth in which lenses show concepts best.
 const [EARLY, LATE] = [0.38, 0.92];
 
-/** Where to look first, at the prompt's last token: the shading pin's best cell, or the lens's surest in the middle blocks.
- * @param {Run} run @param {View} view @returns {Cell | null} */
+/**
+ * Where to look first: the shading pin's best cell, at the prompt's end if it ranks high there. With no pin, the lens's
+ * surest cell there among the middle blocks.
+ * @param {Run} run
+ * @param {View} view
+ * @returns {Cell | null}
+ */
 function headline(run, view) {
   const [lens] = view.lenses;
   const position = run.tokens.slice(0, run.meta.prompt_length).findLastIndex((token) => run.row(lens, token.position));
   const row = run.row(lens, position);
   if (!row) return run.tokens.length ? { pane: "base", position: 0, column: 0 } : null;
-  const best = view.active === null ? null : run.best(lens, view.active, position);
+  if (view.active !== null) {
+    const here = run.best(lens, view.active, position);
+    // Looking everywhere reads the whole run, so that waits for its end.
+    const best = run.done && (!here || here.rank > SHOWN_RANKS) ? run.best(lens, view.active) : here;
+    if (best) return { pane: "base", position: best.position, column: best.column };
+  }
   const columns = [...run.columns.values()].slice(
     Math.floor(EARLY * run.columns.size),
     Math.ceil(LATE * run.columns.size),
@@ -33,7 +44,7 @@ function headline(run, view) {
   const surest = columns.reduce((first, second) =>
     row.logprobs[second * row.k] > row.logprobs[first * row.k] ? second : first,
   );
-  return { pane: "base", position, column: best?.column ?? surest };
+  return { pane: "base", position, column: surest };
 }
 
 export class Screen {
@@ -89,7 +100,10 @@ export class Screen {
     fill($("compare"), make("option", { value: "" }, "nothing"), ...options());
   }
 
-  /** Of the lenses or the pins. Rows may change their height, so the chosen cell is kept in view. @param {Partial<View>} changes */
+  /**
+   * Of the lenses or the pins. Rows may change their height, so the chosen cell is kept in view.
+   * @param {Partial<View>} changes
+   */
   change(changes) {
     Object.assign(this.view, changes);
     if (this.view.selected) this.#reveal = { cell: this.view.selected, centre: false };
@@ -189,7 +203,10 @@ export class Screen {
     return Boolean(this.session[pane]?.tokens[position] && this.session[pane].meta.sites[column]);
   }
 
-  /** The pane that a person is scrolling leads the other. @param {PaneName} pane */
+  /**
+   * The pane that a person is scrolling leads the other.
+   * @param {PaneName} pane
+   */
   #scrolled(pane) {
     const [own, other] = [pane, pane === "base" ? "edited" : "base"].map(
       (name) => this.panes[/** @type {PaneName} */ (name)].grid.element,

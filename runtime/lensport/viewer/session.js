@@ -11,7 +11,10 @@ import { Run } from "./run.js";
 /** @param {unknown} first @param {unknown} second */
 const same = (first, second) => JSON.stringify(first) === JSON.stringify(second);
 
-/** All that decides a position's readout, besides the tokens up to it. @param {Request} request */
+/**
+ * All that decides a position's readout, besides the tokens up to it.
+ * @param {Request} request
+ */
 const settingsOf = ({ lens, top_k, filter_non_word_tokens, interventions }) => [
   lens,
   top_k,
@@ -38,7 +41,10 @@ export class Session {
     return [this.base, this.edited].filter((run) => run !== null);
   }
 
-  /** The draft that would give these very runs again. @returns {Draft | null} */
+  /**
+   * The draft that would give these very runs again.
+   * @returns {Draft | null}
+   */
   get shown() {
     const draft = this.base?.draft;
     return draft
@@ -62,7 +68,9 @@ export class Session {
 
   /**
    * Run a draft, and then its edits. With `keep`, an unedited run that has the same request stays as it is.
-   * @param {Draft} draft @param {Model} model @param {{keep?: boolean, lengths?: Lengths}} options
+   * @param {Draft} draft
+   * @param {Model} model
+   * @param {{keep?: boolean, lengths?: Lengths}} options
    */
   run(draft, model, { keep = false, lengths = {} }) {
     return this.#work("running", async (signal) => {
@@ -95,7 +103,10 @@ export class Session {
     return this.runs.some((run) => this.view.lenses.some((lens) => run.canRead(lens) && run.lacking(lens, ids).length));
   }
 
-  /** Read those, on the same tokens. @param {Model} model */
+  /**
+   * Read those, on the same tokens.
+   * @param {Model} model
+   */
   complete(model) {
     return this.#work("filling", async (signal) => {
       for (const run of this.runs) {
@@ -105,7 +116,11 @@ export class Session {
     });
   }
 
-  /** @param {"running" | "filling"} kind @param {(signal: AbortSignal) => Promise<void>} work @returns Whether it ran to its end. */
+  /**
+   * @param {"running" | "filling"} kind
+   * @param {(signal: AbortSignal) => Promise<void>} work
+   * @returns Whether it ran to its end.
+   */
   async #work(kind, work) {
     this.stop();
     this.#controller = new AbortController();
@@ -124,8 +139,13 @@ export class Session {
     return !signal.aborted;
   }
 
-  /** How many of a chat's first positions an earlier run has already read.
-   * @param {Run | null} earlier @param {Request} request @param {Request} input @param {AbortSignal} signal */
+  /**
+   * How many of a chat's first positions an earlier run has already read.
+   * @param {Run | null} earlier
+   * @param {Request} request
+   * @param {Request} input
+   * @param {AbortSignal} signal
+   */
   async #keptPositions(earlier, request, input, signal) {
     if (!earlier || !same(settingsOf(earlier.request), settingsOf(request))) return 0;
     /** @type {{tokens: Token[]}} */
@@ -134,8 +154,12 @@ export class Session {
     return differing < 0 ? tokens.length - 1 : differing;
   }
 
-  /** @param {Request} request @param {number | undefined} length Where to stop. @param {AbortSignal} signal
-   * @param {(meta: import("./types.js").MetaLine) => Run} begin */
+  /**
+   * @param {Request} request
+   * @param {number | undefined} length Where to stop.
+   * @param {AbortSignal} signal
+   * @param {(meta: import("./types.js").MetaLine) => Run} begin
+   */
   async #stream(request, length, signal, begin) {
     /** @type {Run | undefined} */
     let run;
@@ -150,7 +174,12 @@ export class Session {
     }
   }
 
-  /** @param {Run} run @param {string} lens @param {Model} model @param {AbortSignal} signal */
+  /**
+   * @param {Run} run
+   * @param {string} lens
+   * @param {Model} model
+   * @param {AbortSignal} signal
+   */
   async #fill(run, lens, model, signal) {
     const ids = this.view.pins.map((pin) => pin.id);
     const positions = run.lacking(lens, ids);

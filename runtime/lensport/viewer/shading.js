@@ -13,7 +13,13 @@ export const UNKNOWN = -1;
 /** @param {View} view */
 export const activePin = (view) => view.pins.find((pin) => pin.id === view.active);
 
-/** From 0 to 4, or `UNKNOWN`. @param {Run} run @param {Row | undefined} row @param {number} column @param {Pin | undefined} pin */
+/**
+ * From 0 to 4, or `UNKNOWN`.
+ * @param {Run} run
+ * @param {Row | undefined} row
+ * @param {number} column
+ * @param {Pin | undefined} pin
+ */
 export function shadeOf(run, row, column, pin) {
   if (!row || row.ids[column * row.k] < 0) return UNKNOWN;
   let shade = 0;
@@ -30,7 +36,10 @@ export function shadeOf(run, row, column, pin) {
 /** @param {number} shade @param {Pin | undefined} pin */
 export const fillOf = (shade, pin) => `var(--${pin ? "rank" : "probability"}-${shade})`;
 
-/** As the page now shows a CSS colour. @param {string} colour */
+/**
+ * As the page now shows a CSS colour.
+ * @param {string} colour
+ */
 export function resolved(colour) {
   const probe = document.body.appendChild(styled(make("span"), { color: colour }));
   const found = getComputedStyle(probe).color;
@@ -45,7 +54,10 @@ export const topText = (run, row, column) =>
 /** @param {number} rank 0 is not known. */
 export const rankText = (rank) => (rank ? `#${rank < 10_000 ? rank : `${Math.round(rank / 1000)}k`}` : "?");
 
-/** Hues a golden angle apart never repeat. @param {Pin} pin */
+/**
+ * Hues a golden angle apart never repeat.
+ * @param {Pin} pin
+ */
 export function colourOf(pin) {
   const hue = (45 + 137.508 * pin.colour) % 360;
   return `light-dark(oklch(0.55 0.17 ${hue}), oklch(0.78 0.14 ${hue}))`;
@@ -54,7 +66,10 @@ export function colourOf(pin) {
 /** @param {Pin} pin */
 export const dot = (pin) => styled(make("span.dot"), { background: colourOf(pin) });
 
-/** The legend's sentence, and a label for each shade from 1 up. @param {View} view */
+/**
+ * The legend's sentence, and a label for each shade from 1 up.
+ * @param {View} view
+ */
 export function legendOf(view) {
   const pin = activePin(view);
   if (!pin)

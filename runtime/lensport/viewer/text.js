@@ -16,8 +16,10 @@ export function bytesOf({ text, bytes_base64 }) {
   return bytes_base64 ? [...atob(bytes_base64)].map((character) => character.charCodeAt(0)) : [...encoder.encode(text)];
 }
 
-/** Joined as bytes, so that a character that is split over tokens comes out whole. An unfinished one is left out.
- * @param {Token[]} tokens */
+/**
+ * Joined as bytes, so that a character that is split over tokens comes out whole. An unfinished one is left out.
+ * @param {Token[]} tokens
+ */
 export const textOf = (tokens) => new TextDecoder().decode(Uint8Array.from(tokens.flatMap(bytesOf)), { stream: true });
 
 /** @param {number} number @param {number} digits */
@@ -27,7 +29,10 @@ const hex = (number, digits) => number.toString(16).toUpperCase().padStart(digit
 const marked = (text) =>
   text.replace(/[ \p{C}\p{Zl}\p{Zp}]/gu, (c) => MARKS.get(c) ?? `‹U+${hex(c.codePointAt(0) ?? 0, 4)}›`);
 
-/** Each whole character, or stray byte (with no `character`), and where it lies. @param {number[]} bytes */
+/**
+ * Each whole character, or stray byte (with no `character`), and where it lies.
+ * @param {number[]} bytes
+ */
 function* characters(bytes) {
   for (let start = 0; start < bytes.length; ) {
     const size = 1 + [0xc0, 0xe0, 0xf0].filter((lead) => bytes[start] >= lead).length;
@@ -52,7 +57,11 @@ export function visible(token) {
     .join("");
 }
 
-/** The characters of which this token is only a piece. @param {Token[]} tokens @param {number} position */
+/**
+ * The characters of which this token is only a piece.
+ * @param {Token[]} tokens
+ * @param {number} position
+ */
 export function splitCharacters(tokens, position) {
   if (!tokens[position].text.includes("\ufffd")) return "";
   const before = tokens.slice(Math.max(0, position - 3), position).flatMap(bytesOf);
@@ -65,8 +74,10 @@ export function splitCharacters(tokens, position) {
   );
 }
 
-/** The bytes that typed text may mean, likeliest first. A bare word means the word in a sentence, after its space.
- * @param {string} typed */
+/**
+ * The bytes that typed text may mean, likeliest first. A bare word means the word in a sentence, after its space.
+ * @param {string} typed
+ */
 export function spellings(typed) {
   const [trimmed, isWord] = [typed.trim(), /^\p{L}/u.test(typed)];
   const exact = [...(isWord ? [` ${trimmed}`] : []), typed, trimmed].filter(Boolean);
@@ -93,7 +104,10 @@ export const blockOf = (site) => site.replace(/^block\.0*(\d+)\.post$/, "$1");
 /** @param {string} name */
 export const lensName = (name) => ({ logit: "Logit lens", jacobian: "Jacobian lens" })[name] ?? `Lens ${name}`;
 
-/** "3,5-8" for [3, 5, 6, 7, 8]. @param {number[]} numbers */
+/**
+ * "3,5-8" for [3, 5, 6, 7, 8].
+ * @param {number[]} numbers
+ */
 export function ranges(numbers) {
   const all = new Set(numbers);
   const [starts, ends] = [-1, 1].map((step) => [...all].filter((n) => !all.has(n + step)).sort((a, b) => a - b));
