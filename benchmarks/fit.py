@@ -57,7 +57,10 @@ def main():
     jacobian = PromptJacobian(structure, ids, blocks=range(structure.depth), skip=SKIP, batch=batching.batch)
     for first in range(0, structure.width, batching.sweep):
         count = min(batching.sweep, structure.width - first)
-        sweeps.append(jacobian.rows(first, count, lambda share, a=first, n=count: keep_pace(a + share * n)))
+        sweep = jacobian.start(first, count)
+        for share in jacobian.advance(sweep):
+            keep_pace(first + share * count)
+        sweeps.append(sweep.sums[0])
     ours_took, ours, plain = time.perf_counter() - start - theirs_took, torch.cat(sweeps, 1), torch.cat(parts, 1)
 
     difference = ((ours - plain).norm(dim=(1, 2)) / plain.norm(dim=(1, 2))).max()

@@ -36,7 +36,7 @@ def count_passes(monkeypatch, kill_at=None):
 @pytest.mark.parametrize("method", [("--method", "jacobian"), ("--method", "jpp", "--cluster-prompts", 2)])
 def test_a_kill_inside_a_prompt_repeats_no_finished_block(method, model, tmp_path, monkeypatch):
     expected = fit(model, tmp_path / "whole", *QUICK_FIT, *method)
-    monkeypatch.setattr(accumulate, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(accumulate, "SECONDS_BETWEEN_SAVES", 0)
     with monkeypatch.context() as patch, pytest.raises(Killed):
         count_passes(patch, kill_at=3)
         fit(model, tmp_path / "lens", *QUICK_FIT, *method)
@@ -51,7 +51,7 @@ def test_large_sums_are_saved_and_hashed_only_where_they_changed(model, tmp_path
     expected, out = fit(model, tmp_path / "whole", *QUICK_FIT), tmp_path / "lens"
     fit(model, out, *QUICK_FIT, "--prompts", 1)
     monkeypatch.setattr(checkpoint, "_CHUNK_BYTES", 8 * 2 * tiny.WIDTH * 4)
-    monkeypatch.setattr(accumulate, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(accumulate, "SECONDS_BETWEEN_SAVES", 0)
     with monkeypatch.context() as patch, pytest.raises(Killed):
         count_passes(patch, kill_at=5)
         fit(model, out, *QUICK_FIT)

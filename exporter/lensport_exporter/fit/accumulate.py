@@ -24,7 +24,7 @@ from lensport_exporter.fit.processes import ProcessGroup
 from lensport_exporter.model.structure import ModelStructure
 
 _SHARE_OF_TIME_SAVING = 0.02
-_SECONDS_BETWEEN_SAVES = 30
+SECONDS_BETWEEN_SAVES = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +70,10 @@ def lead(
             if isinstance(event, _Band):
                 _add(checkpoint, event, lengths[event.prompt])
                 show(work(progress.prompts_done, progress.rows_done))
-                wait = min(_SECONDS_BETWEEN_SAVES, cost / _SHARE_OF_TIME_SAVING)
+                wait = min(SECONDS_BETWEEN_SAVES, cost / _SHARE_OF_TIME_SAVING)
             else:
                 show(work(event.prompt, event.rows_done))
-                wait = _SECONDS_BETWEEN_SAVES
+                wait = SECONDS_BETWEEN_SAVES
             stopping, start = interrupted.is_set(), time.monotonic()
             if stopping or start - saved >= wait:
                 checkpoint.save(folder)

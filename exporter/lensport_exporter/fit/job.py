@@ -1,5 +1,6 @@
 """Fit a lens into a folder, continuing whatever fit of the same kind is already there."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -166,15 +167,11 @@ def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
 
 def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, folder: Path) -> Checkpoint:
     progress, prompter = checkpoint.progress, loaded.text.prompter
-    length, skip = progress.identity.max_seq_len, progress.identity.skip_first
+    skip = progress.identity.skip_first
     settings, unclustered = job.settings, job.settings.method == "jpp" and not checkpoint.clusters.size
     wanted = _prompts_needed(settings) if unclustered else settings.prompts
     if job.texts is None:
-        prompts = progress.prompts[:wanted]
-        with progress_bar("Sampling prompts", wanted, len(prompts)) as report:
-            for index in range(len(prompts), wanted):
-                prompts.append(sample_prompt(loaded.structure.model, loaded.text, length, settings.seed, index))
-                report(index + 1)
+        prompts = _sampled(checkpoint, loaded, wanted, folder)
     else:
         prompts = _tokenized(loaded, job.texts[:wanted], progress)
     for number, ids in enumerate(prompts, 1):
@@ -203,3 +200,19 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
         # The report marks a finished fit. Without it, nobody takes the older J for this one.
         (folder / layout.FIT_REPORT).unlink(missing_ok=True)
     return checkpoint
+
+
+def _sampled(checkpoint: Checkpoint, loaded: LoadedModel, count: int, folder: Path) -> list[list[int]]:
+    """The checkpoint keeps them as they come, since a CPU takes minutes over them."""
+    prompts, identity, saved = checkpoint.progress.prompts, checkpoint.progress.identity, time.monotonic()
+    with progress_bar("Sampling prompts", count, min(count, len(prompts))) as show:
+        for index in range(len(prompts), count):
+            prompts.append(
+                sample_prompt(loaded.structure.model, loaded.text, identity.max_seq_len, identity.seed, index)
+            )
+            show(index + 1)
+            if time.monotonic() - saved >= accumulate.SECONDS_BETWEEN_SAVES:
+                folder.mkdir(parents=True, exist_ok=True)
+                checkpoint.save(folder)
+                saved = time.monotonic()
+    return prompts[:count]
