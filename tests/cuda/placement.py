@@ -99,7 +99,7 @@ def main():
         "greedy": drive(runner, bundle, 1),
         "sampled": drive(runner, bundle, 1, temperature=1.0),
         "everything": drive(runner, bundle, 1, **everything),
-        "batch": drive(runner, bundle, 5, temperature=1.0),
+        "batch": drive(runner, bundle, min(5, backend.cache_size.slots), temperature=1.0),
         "edited": drive(runner, bundle, 1, edits=tuple(swap), **everything),
     }
     found = {"path": backend.path, "steps": steps, "captured": counted("captured"), "seen": counted("seen")}

@@ -98,7 +98,8 @@ def test_a_deep_model_with_wide_heads_is_captured_on_the_device_that_was_named(o
     found = probe(over_stubs, tmp_path / "out", "1")
     assert_captured(found)
     assert not found["seen"].get("allocations_on_device_0")
-    assert "2 cache slots" in probe(over_stubs, tmp_path / "out", STUB_FREE_BYTES="170000000")["path"]
+    # A tenth is kept back and a step's tensors take 73 MB, which leaves 80 MB for slots of 26 MB.
+    assert "3 cache slots" in probe(over_stubs, tmp_path / "out", STUB_FREE_BYTES="170000000")["path"]
 
 
 def test_float32_takes_the_portable_path_on_the_device(over_stubs, bundle):
