@@ -110,6 +110,8 @@ def test_a_pin_during_a_run_or_on_a_full_server_ends_in_ranks_or_a_retry(page, b
 
 
 def test_nothing_typed_is_lost_to_an_example_a_reload_or_back(page, server):
+    # Timers are held back, so that the reload comes before the page has stored anything of its own accord.
+    page.add_init_script("const timer = setTimeout; setTimeout = (call, ms) => timer(call, 20 * ms)")
     run(visit(page, server.url), "First", 0)
     expect(page.locator("#base .caption")).to_contain_text("3 tokens")
     run(page, "The second", 0)

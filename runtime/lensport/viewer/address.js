@@ -37,11 +37,18 @@ export function linkTo({ shown, lengths, view, typed }, withTyped) {
   return `${location.origin}${location.pathname}${location.search}#${encodeURIComponent(JSON.stringify(content))}`;
 }
 
-/** @param {Snapshot} snapshot @param {"pushState" | "replaceState"} how */
-export function remember(snapshot, how = "replaceState") {
+/**
+ * With `keepAddress`, only the entry's state changes. A reload that is under way drops the state if the address moves.
+ * @param {Snapshot} snapshot
+ * @param {"push" | "replace" | "keepAddress"} how
+ */
+export function remember(snapshot, how = "replace") {
+  const link = snapshot.shown ? linkTo(snapshot, false) : location.origin + location.pathname + location.search;
+  const address = how === "keepAddress" ? location.href : link;
+  if (how === "push") history.pushState(snapshot, "", address);
   // Changing an entry cancels a Back or Forward that is under way, so one is changed only if it must be.
-  if (how === "replaceState" && JSON.stringify(snapshot) === JSON.stringify(history.state)) return;
-  history[how](snapshot, "", snapshot.shown ? linkTo(snapshot, false) : location.pathname + location.search);
+  else if (address !== location.href || JSON.stringify(snapshot) !== JSON.stringify(history.state))
+    history.replaceState(snapshot, "", address);
 }
 
 /**

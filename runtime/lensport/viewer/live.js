@@ -70,7 +70,7 @@ export class Live {
       ),
     );
     addEventListener("popstate", () => this.#recall());
-    addEventListener("beforeunload", () => this.#rememberNow());
+    addEventListener("beforeunload", () => this.#rememberNow("keepAddress"));
     this.#recall();
   }
 
@@ -105,17 +105,15 @@ export class Live {
     this.#timer ||= setTimeout(() => this.#rememberNow(), REMEMBER_MS);
   }
 
-  #rememberNow() {
+  /** @param {"replace" | "keepAddress"} how */
+  #rememberNow(how = "replace") {
     clearTimeout(this.#timer);
     this.#timer = 0;
     // Before the model is known, the address may hold a link that has not been read, and the form has no edits.
-    if (this.#model) remember(this.#snapshot);
+    if (this.#model) remember(this.#snapshot, how);
     else if (history.state)
-      remember({
-        ...history.state,
-        typed: { ...this.form.read(), edits: history.state.typed.edits },
-      });
-    else if (!location.hash) remember(this.#snapshot);
+      remember({ ...history.state, typed: { ...this.form.read(), edits: history.state.typed.edits } }, how);
+    else if (!location.hash) remember(this.#snapshot, how);
   }
 
   #recall() {
@@ -159,7 +157,7 @@ export class Live {
     if (shown && contentOf(shown) !== contentOf(draft)) {
       // Back returns to the run that this one replaces, with its own text in the form.
       remember({ ...this.#snapshot, typed: shown });
-      remember(this.#snapshot, "pushState");
+      remember(this.#snapshot, "push");
     }
     this.form.write(draft.chat ? { turns: draft.turns, message: draft.message } : { chat: false });
     this.#restoring = null;
