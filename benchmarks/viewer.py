@@ -46,6 +46,7 @@ def main():
             page.mouse.up()
 
         page.goto(server.url)
+        expect(page.locator("#model")).not_to_be_empty()
         page.evaluate(RECORD)
         page.fill("#prompt", "é" * (POSITIONS // 2))
         page.fill("#new-tokens", "0")

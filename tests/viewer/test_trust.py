@@ -173,6 +173,18 @@ def test_a_token_a_long_prompt_and_a_killed_server_under_a_path_prefix(page, bun
     assert spelled(page) == "Hi"
 
 
+def test_what_is_typed_before_the_scripts_come_is_kept(page, server):
+    held = []
+    page.route("**/viewer/app.js", lambda route: held.append(route))
+    page.goto(server.url)
+    retype(page, "#prompt", "Early")
+    retype(page, "#pin-text", "a\n")
+    held[0].continue_()
+    expect(page.locator("#model")).not_to_be_empty()
+    expect(page.locator("#prompt")).to_have_value("Early")
+    expect(page.locator("#new-tokens")).to_have_value("12")
+
+
 def test_a_502_at_load_and_a_frozen_server(page, server):
     page.clock.install()
     page.route("**/manifest", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)

@@ -48,7 +48,9 @@ export class Form {
       this.#rowsChanged();
       $("edits").lastElementChild?.querySelector("input")?.focus();
     });
-    this.write(EMPTY);
+    // On a slow connection the controls are on the page, and may be typed in, before this script is.
+    const early = Object.entries(this.read()).filter(([, value]) => value !== "");
+    this.write({ ...EMPTY, ...Object.fromEntries(early) });
   }
 
   /** @param {Model} model */
