@@ -91,6 +91,14 @@ def test_tuning_finds_a_mix_that_no_start_has():
     assert hit_rate > 0.9 and weights[2] > 0.5 and weights[5] < -0.5
 
 
+def test_tuning_never_cancels_copies_of_one_expert_to_nothing():
+    generator, items = torch.Generator().manual_seed(0), torch.arange(40)
+    logits = torch.randn(40, 1, 500, generator=generator).repeat(1, 8, 1)
+    logits[:, 0] += 0.01 * torch.randn(40, 500, generator=generator)
+    weights, _ = _best_weights(logits, Labels(items, items[:, None].expand(-1, 2), torch.full([40], 1 / 40)))
+    assert torch.einsum("e,nev->nv", weights, logits).std() > 0.04
+
+
 def test_jpp_extends_runs_under_torchrun_and_is_never_scored_on_what_tuned_it(model, jpp, tmp_path):
     whole = fit(model, tmp_path / "whole", *jpp)
     fit(model, tmp_path / "grown", *jpp, "--prompts", 2)

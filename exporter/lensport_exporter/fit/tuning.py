@@ -26,6 +26,7 @@ from lensport_schemas.reports import Tuning
 _FEWEST_POSITIONS = 50
 _ITEMS_PER_TUNED = 5
 _TOP, _STEPS, _LEARNING_RATE, _SOFTNESS = 10, 200, 0.05, 0.1
+_SMALLEST_REMAINDER = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +136,7 @@ def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
             unit = normalize(weights)
             soft, true = rates(unit)
             (-soft.sum()).backward()
+        true = true.where(_remainders(unit.detach(), covariances) >= _SMALLEST_REMAINDER, -2.0)
         start = int((true + 1e-4 * soft).argmax())
         if (score := (round(true[start].item(), 6), soft[start].item())) > best[:2]:
             best = (*score, unit[start].detach())
@@ -142,3 +144,14 @@ def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
         optimizer.zero_grad()
         weights.data = normalize(weights.data)
     return best[2].cpu(), best[0]
+
+
+def _remainders(weights: Tensor, covariances: Tensor) -> Tensor:
+    """Each mix's spread of logits, as a share of what it would be if its experts were unrelated.
+
+    Small clusters share one expert. Where items are missed, Adam shrinks their margins by setting those copies against
+    each other, until nothing but rounding is left of J.
+    """
+    mean = covariances.mean(0)
+    mixed, unrelated = ((weights @ mean) * weights).sum(-1), weights.square() @ mean.diagonal()
+    return (mixed.clamp(min=0) / unrelated).sqrt()
