@@ -64,5 +64,5 @@ def by_source(oracle, ids, block, skip, target=-1):
             return oracle.residuals(ids, lambda index, found: h if index == block else found)[target][skip:-1].sum(0)
 
         whole = torch.autograd.functional.jacobian(summed, start)
-    torch.testing.assert_close(last, oracle.residuals(ids)[-1], atol=1e-4, rtol=1e-4)
+    assert (last - oracle.residuals(ids)[-1]).norm() <= 1e-4 * last.norm(), "the rules changed the forward pass"
     return whole[:, skip:-1].transpose(0, 1).numpy()
