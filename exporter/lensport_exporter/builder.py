@@ -128,6 +128,7 @@ class GraphBuilder:
             self.body.register_initializer(value)
         model = ir.Model(self.body, ir_version=_IR_VERSION, producer_name="lensport")
         passes.RemoveUnusedNodesPass()(model)
+        put_constants_first(self.body)
         path.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
 
     def _single(self, op: str, *operands: Operand, **attributes: Any) -> Value:
@@ -135,3 +136,19 @@ class GraphBuilder:
 
     def _fresh(self, stem: str) -> str:
         return f"{stem}.{next(self._root._numbers)}"
+
+
+def put_constants_first(graph: ir.Graph) -> None:
+    """So that a weight is widened just before its use, and not all of them before the first block.
+
+    ONNX Runtime orders nodes by a search back from the outputs, which takes the operand that is last in the file first.
+    """
+    constant, others = set(graph.initializers.values()), []
+    for node in graph:
+        branches = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+        if not branches and all(operand is None or operand in constant for operand in node.inputs):
+            constant.update(node.outputs)
+        else:
+            others.append(node)
+    graph.remove(others)
+    graph.extend(others)

@@ -10,7 +10,7 @@ from lensport.backend.device import Device
 from lensport.backend.loading import Backend, Loader
 from lensport.backend.session import Session
 from lensport.bundle.folder import Bundle
-from lensport_exporter.builder import FLOAT, MOVING, Value, is_half
+from lensport_exporter.builder import FLOAT, MOVING, Value, is_half, put_constants_first
 
 
 class EmulatingLoader(Loader):
@@ -35,6 +35,7 @@ def _emulated(path: Path) -> Iterator[Path]:
     for node in list(model.graph):
         if node.op_type not in {*MOVING, "Cast", "Shape", "Identity"}:
             _compute_in_float32(model.graph, node)
+    put_constants_first(model.graph)
     try:
         ir.save(model, copy)
         yield copy

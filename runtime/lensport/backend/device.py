@@ -81,17 +81,19 @@ class Device:
         capture: bool = False,
         packed: bool = True,
         widens: bool = False,
+        pooled: bool = True,
     ) -> Session:
         """`shared` initializers replace the graph's own.
 
         On the CPU, a `packed` session keeps a private copy of each product's weights, in the order that is quickest.
         A `low_memory` one keeps no copy at all. If it `widens` 16-bit weights, it does so each time that one is used.
+        A `pooled` one keeps its working memory between runs.
         """
         options, capture = self.session_options(), capture and self.name == "cuda"
         options.add_session_config_entry("session.disable_prepacking", "0" if packed and not low_memory else "1")
+        options.enable_cpu_mem_arena = pooled
         if low_memory and widens:
-            # Nodes then run in the file's order. A fused one would come last, after every weight had been widened.
-            options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED
+            # The file's order of nodes is what makes each weight wait until it is used, and rewrites would change it.
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for name, value in shared.items():
             options.add_initializer(name, value)

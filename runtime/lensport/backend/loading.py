@@ -140,7 +140,9 @@ class Loader:
         return self._fused(self._graphs(dtype), sessions, readout, self._size(slots, context))
 
     def half_readout(self) -> HalfReadout:
-        sessions = HalfSessions(*(self.session(name, capture=True) for name in layout.HALF_READOUT))
+        sessions = HalfSessions(
+            *(self.session(name, capture=True, pooled=not self._low_memory) for name in layout.HALF_READOUT)
+        )
         return HalfReadout(
             self._device.memory, sessions, self._vocabulary, self._bundle.width, self._gpu_logits, self._logits_of
         )
@@ -152,7 +154,7 @@ class Loader:
 
     def dense_readout(self, graph: str = layout.READOUT, *, low_memory: bool = False) -> DenseReadout:
         # Beside the screen, a packed copy of the unembedding would gain a tenth, and double the head's memory.
-        session = self.session(graph, packed=not self._screening, low_memory=low_memory)
+        session = self.session(graph, packed=not self._screening, low_memory=low_memory, pooled=not self._low_memory)
         max_rows = self._rows_of(_DENSE_LOGITS if self._device.name == "cpu" else self._gpu_logits)
         return DenseReadout(session, self._vocabulary, max_rows, ranks_on_host=graph == layout.SCORES)
 
