@@ -1,6 +1,7 @@
 """Export's validation, and CUDA's portable path, can't hold a float32 copy of a 16-bit model."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -31,9 +32,8 @@ def test_weights_are_widened_only_as_they_are_used(path, bundle_of, tmp_path, mo
 
     waiting, most, products = 0, 0, 0
     for session in (session for name, session in made if "decoder" in name or "fused" in name):
-        with open(session.end_profiling()) as file:
-            nodes = [event["args"] for event in json.load(file) if event["name"].endswith("kernel_time")]
-        for node in nodes:
+        events = json.loads(Path(session.end_profiling()).read_text())
+        for node in (event["args"] for event in events if event["name"].endswith("kernel_time")):
             if node["op_name"] == "Cast" and int(node["parameter_size"]) > 512:
                 waiting += 1
             elif node["op_name"] in ("MatMul", "Gemm"):
