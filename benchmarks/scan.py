@@ -17,7 +17,7 @@ from benchmarks.serving import manifest_of, serving
 from benchmarks.workload import hardware, print_table, prompt_ids, timed_request
 from lensport.datasets.concepts import spellings_of
 
-CONCEPTS, TOKENS, MAX_RANK = ["water", "city"], 16, 10
+TOKENS, MAX_RANK = 16, 10
 
 
 def write_records(lens, text, count, path):
@@ -30,9 +30,9 @@ def write_records(lens, text, count, path):
     return records
 
 
-def in_turn(lens, records, sites):
+def in_turn(lens, records, sites, concepts):
     """The hits, by the loop that a user would write."""
-    spellings, hits = {concept: spellings_of(lens, concept) for concept in CONCEPTS}, set()
+    spellings, hits = {concept: spellings_of(lens, concept) for concept in concepts}, set()
     pins = [token_id for ids in spellings.values() for token_id in ids]
     for number, record in enumerate(records):
         grid = lens.analyze(
@@ -54,7 +54,7 @@ def in_turn(lens, records, sites):
     return hits
 
 
-def scanned(bundle, data, sites):
+def scanned(bundle, data, sites, concepts):
     """The whole command's seconds and peak memory, and its hits."""
     out, start = data.with_suffix(""), time.perf_counter()
     command = [
@@ -69,7 +69,7 @@ def scanned(bundle, data, sites):
         "--sites",
         sites,
         "--concept",
-        *CONCEPTS,
+        *concepts,
     ]
     peak = peak_anonymous_bytes(command)
     seconds, names = time.perf_counter() - start, ["record", "position", "site", "mode", "concept", "rank"]
@@ -96,6 +96,7 @@ def main():
     parser.add_argument("bundle", type=lambda text: Path(text).resolve())
     parser.add_argument("--text", type=Path, required=True, help="the records are cut from it")
     parser.add_argument("--records", type=int, nargs="+", default=[1000, 10000], help="the first is also read in turn")
+    parser.add_argument("--concepts", nargs="+", default=["water", "city"])
     options = parser.parse_args()
     depth, rows = len(manifest_of(options.bundle)["sites"]), []
     sites = ",".join(str(depth * fifth // 5) for fifth in range(1, 5))
@@ -107,7 +108,7 @@ def main():
             opening = time.perf_counter() - start
             records, *_ = (write_records(lens, options.text.read_text(), *pair) for pair in files.items())
             start = time.perf_counter()
-            expected = in_turn(lens, records, sites)
+            expected = in_turn(lens, records, sites, options.concepts)
             rows.append(
                 [
                     f"`analyze` in turn, {len(records)}",
@@ -118,7 +119,7 @@ def main():
                 ]
             )
         for count, data in files.items():
-            seconds, peak, hits = scanned(options.bundle, data, sites)
+            seconds, peak, hits = scanned(options.bundle, data, sites, options.concepts)
             differing = len({hit for hit in hits if hit[0] < len(records)} ^ expected)
             rows.append([f"`scan`, {count}", f"{seconds:.0f}", f"{peak / 1e6:.0f} MB", len(hits), differing])
     print_table([hardware(), "Seconds", "Peak memory", "Hits", "Hits that differ"], rows)
