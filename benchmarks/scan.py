@@ -23,7 +23,8 @@ TOKENS, MAX_RANK = 16, 10
 def write_records(lens, text, count, path):
     """Runs of 16 tokens from the text, one starting at each word."""
     tokens = [token.text for line in text.splitlines() for token in lens.tokenize(f" {line.strip()}")]
-    runs = ("".join(tokens[i : i + TOKENS]).strip() for i, token in enumerate(tokens) if token.startswith(" "))
+    starts = (i + (token == " ") for i, token in enumerate(tokens) if token.startswith(" "))
+    runs = ("".join(tokens[i : i + TOKENS]).strip() for i in starts)
     records = list(itertools.islice((run for run in runs if len(lens.tokenize(run)) == TOKENS), count))
     records = list(itertools.islice(itertools.cycle(records), count))
     path.write_text("".join(json.dumps({"text": record}) + "\n" for record in records))
