@@ -14,6 +14,7 @@ from lensport.datasets.concepts import Findings, Search, read_record
 from lensport.datasets.lines import CorpusError
 from lensport.datasets.records import Record, read_records
 from lensport.datasets.scan_folder import ScanFolder, ScanSettings, Summary
+from lensport.datasets.scan_part import Part
 from lensport.errors import writing_to
 from lensport.progress import progress_bar
 from lensport.terminal import note
@@ -21,7 +22,7 @@ from lensport.terminal import note
 # Gives each record's findings, in order.
 Reader = Callable[[Iterator[Record]], Iterable[Findings]]
 # Parts start small, so that little is lost early on, and grow, so that a long scan leaves few files.
-_FIRST_PART_SECONDS, _PART_SECONDS, _PART_ROWS = 0.5, 30, 100_000
+_FIRST_PART_SECONDS, _PART_SECONDS = 0.5, 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,18 +82,17 @@ def scan(dataset: Dataset, total: int, search: Search, digest: str | None, read:
 
 def _save(findings: Iterable[Findings], folder: ScanFolder, stride: int, show: Callable[[int], None]) -> None:
     """Whatever ends the scan, what was read is saved. A part never spans a gap, where another part lies."""
-    part: list[Findings] = []
-    rows, patience, start = 0, _FIRST_PART_SECONDS, time.monotonic()
+    part: Part | None = None
+    patience, deadline = _FIRST_PART_SECONDS, 0.0
     try:
         for count, found in enumerate(findings, 1):
-            due = rows >= _PART_ROWS or time.monotonic() - start >= patience
-            if part and (due or found.record != part[-1].record + stride):
-                full, part = part, []
-                folder.write(full)
-                rows, patience, start = 0, min(2 * patience, _PART_SECONDS), time.monotonic()
-            part.append(found)
-            rows += len(found.hits) + len(found.summaries)
+            if part is None or part.last != found.record - stride or time.monotonic() >= deadline:
+                if part is not None:
+                    part.close()
+                part, deadline = folder.new_part(found.record), time.monotonic() + patience
+                patience = min(2 * patience, _PART_SECONDS)
+            part.add(found)
             show(count)
     finally:
-        if part:
-            folder.write(part)
+        if part is not None:
+            part.close()

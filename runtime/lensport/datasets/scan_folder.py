@@ -1,12 +1,8 @@
-"""A scan's folder: its settings, and its results as Parquet parts that a kill can neither lose nor double.
+"""A scan's folder: its settings, and its results as Parquet parts that a kill can neither lose nor double."""
 
-A part covers a run of one shard's records. Its hits are written first, and it counts once its records are there.
-"""
-
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +11,12 @@ from typing import Any
 import filelock
 import msgspec
 
-from lensport.datasets.concepts import HIT_COLUMNS, RECORD_COLUMNS, Findings, Search
+from lensport.datasets.concepts import Search
+from lensport.datasets.scan_part import HITS, RECORDS, ROW_GROUP, Part, replace_durably
 from lensport.errors import LensportError, brief, first_line
-from lensport.outputs.arrow import arrow, table_of
+from lensport.outputs.arrow import arrow
 
-_SETTINGS, _HITS, _RECORDS = "scan.json", "hits", "records"
+_SETTINGS = "scan.json"
 
 
 class ScanSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,9 +61,9 @@ class ScanFolder:
         except filelock.Timeout:
             raise LensportError(f"another lensport is scanning into {folder}") from None
         try:
-            for kind in (_HITS, _RECORDS):
+            for kind in (HITS, RECORDS):
                 (folder / kind).mkdir(exist_ok=True)
-            for kind, other in ((_HITS, _RECORDS), (_RECORDS, _HITS)):
+            for kind, other in ((HITS, RECORDS), (RECORDS, HITS)):
                 for path in self._parts(kind):
                     if not (folder / other / path.name).exists():
                         path.unlink()
@@ -76,23 +73,29 @@ class ScanFolder:
 
     def done(self) -> list[range]:
         """The runs of records that need no reading, in order."""
-        bounds = (path.stem.split("-")[-2:] for path in self._parts(_RECORDS))
+        bounds = (path.stem.split("-")[-2:] for path in self._parts(RECORDS))
         return [range(int(first), int(last) + 1) for first, last in bounds]
 
-    def write(self, findings: Sequence[Findings]) -> None:
-        name = f"{self._prefix}-{findings[0].record:010d}-{findings[-1].record:010d}.parquet"
-        self._write(_HITS, name, table_of(HIT_COLUMNS, [row for each in findings for row in each.hits]))
-        self._write(_RECORDS, name, table_of(RECORD_COLUMNS, [row for each in findings for row in each.summaries]))
+    def new_part(self, first: int) -> Part:
+        return Part(self._folder, self._prefix, first)
 
     def summary(self) -> Summary:
-        parquet, read, skipped, found = arrow().parquet, 0, Counter[str](), Counter[tuple[str, str]]()
-        for path in self._parts(_RECORDS):
-            rows = parquet.ParquetFile(path).read().to_pylist()
-            read += len({row["record"] for row in rows if row["skipped"] is None})
-            skipped.update(re.sub(r"^\w+ \d+: |, but found .*", "", row["skipped"]) for row in rows if row["skipped"])
-            within = (row for row in rows if not row["skipped"] and row["best_rank"] <= self._settings.search.max_rank)
-            found.update((row["concept"], row["mode"]) for row in within)
-        return Summary(read, sum(parquet.read_metadata(path).num_rows for path in self._parts(_HITS)), skipped, found)
+        read, latest, skipped, found = 0, None, Counter[str](), Counter[tuple[str, str]]()
+        for row in self._record_rows():
+            if row["skipped"]:
+                skipped[re.sub(r"^\w+ \d+: |, but found .*", "", row["skipped"])] += 1
+                continue
+            read, latest = read + (row["record"] != latest), row["record"]
+            found[row["concept"], row["mode"]] += row["best_rank"] <= self._settings.search.max_rank
+        hits = sum(arrow().parquet.read_metadata(path).num_rows for path in self._parts(HITS))
+        return Summary(read, hits, skipped, found)
+
+    def _record_rows(self) -> Iterator[dict[str, Any]]:
+        columns = ["record", "concept", "mode", "best_rank", "skipped"]
+        for path in self._parts(RECORDS):
+            with arrow().parquet.ParquetFile(path) as file:
+                for batch in file.iter_batches(ROW_GROUP, columns=columns, use_threads=False):
+                    yield from batch.to_pylist()
 
     def _parts(self, kind: str) -> list[Path]:
         return sorted((self._folder / kind).glob(f"{self._prefix}-*.parquet"))
@@ -100,9 +103,9 @@ class ScanFolder:
     def _adopt_settings(self) -> None:
         path, ours = self._folder / _SETTINGS, _flat(self._settings)
         if not path.exists():
-            _replace(
-                path, self._folder / f".{_SETTINGS}", msgspec.json.format(msgspec.json.encode(self._settings)) + b"\n"
-            )
+            partial = self._folder / f".{_SETTINGS}"
+            partial.write_bytes(msgspec.json.format(msgspec.json.encode(self._settings)) + b"\n")
+            replace_durably(partial, path)
         try:
             theirs = _flat(msgspec.json.decode(path.read_bytes(), type=ScanSettings))
         except ValueError as error:
@@ -114,21 +117,7 @@ class ScanFolder:
                     f"can't continue the scan in {self._folder}: {change}. Undo that, or choose another --out"
                 )
 
-    def _write(self, kind: str, name: str, table: Any) -> None:
-        """Readers of Parquet folders pass over a name that starts with a dot."""
-        buffer = arrow().BufferOutputStream()
-        arrow().parquet.write_table(table, buffer, compression="zstd")
-        _replace(self._folder / kind / name, self._folder / kind / f".{self._prefix}", buffer.getvalue())
-
 
 def _flat(settings: ScanSettings) -> dict[str, Any]:
     fields = msgspec.structs.asdict(settings)
     return msgspec.structs.asdict(fields.pop("search")) | fields
-
-
-def _replace(path: Path, partial: Path, data: Any) -> None:
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
