@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from lensport.errors import InvalidRequest, LensportError
 
@@ -28,6 +28,9 @@ class Vocabulary:
         self._tokenizer = Tokenizer.from_str(tokenizer_json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if isinstance(self._tokenizer.model, models.BPE):
+            # Each thread would keep its own 10,000 words, which saves no time that shows beside a model's.
+            self._tokenizer.model._resize_cache(0)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._steps = _decoder_steps(self._tokenizer.decoder)
         self.kind = _kind_of(self._steps)
