@@ -112,6 +112,7 @@ def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
     """From `[items, experts, words]`. Adam climbs a soft hit rate, and the iterate with the best true one is kept."""
     centered = logits - logits.mean(-1, keepdim=True)
     covariances = centered @ centered.mT / logits.shape[-1]
+    mean_covariance = covariances.mean(0)
 
     def rates(weights: Tensor) -> tuple[Tensor, Tensor]:
         """The soft and the true hit rate of each row of `[starts, experts]`."""
@@ -136,7 +137,7 @@ def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
             unit = normalize(weights)
             soft, true = rates(unit)
             (-soft.sum()).backward()
-        true = true.where(_remainders(unit.detach(), covariances) >= _SMALLEST_REMAINDER, -2.0)
+        true = true.where(_remainders(unit.detach(), mean_covariance) >= _SMALLEST_REMAINDER, -2.0)
         start = int((true + 1e-4 * soft).argmax())
         if (score := (round(true[start].item(), 6), soft[start].item())) > best[:2]:
             best = (*score, unit[start].detach())
@@ -146,12 +147,11 @@ def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
     return best[2].cpu(), best[0]
 
 
-def _remainders(weights: Tensor, covariances: Tensor) -> Tensor:
+def _remainders(weights: Tensor, covariance: Tensor) -> Tensor:
     """Each mix's spread of logits, as a share of what it would be if its experts were unrelated.
 
     Small clusters share one expert. Where items are missed, Adam shrinks their margins by setting those copies against
     each other, until nothing but rounding is left of J.
     """
-    mean = covariances.mean(0)
-    mixed, unrelated = ((weights @ mean) * weights).sum(-1), weights.square() @ mean.diagonal()
+    mixed, unrelated = ((weights @ covariance) * weights).sum(-1), weights.square() @ covariance.diagonal()
     return (mixed.clamp(min=0) / unrelated).sqrt()
