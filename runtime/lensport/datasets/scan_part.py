@@ -50,8 +50,8 @@ class _File:
     def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
         self._path, self._columns = path, columns
         self._rows: list[tuple[Any, ...]] = []
-        # pyarrow would take a folder with a colon in its name for a URL.
-        self._file = path.open("wb")
+        # Given a path, the writer would take a folder with a colon in its name for a URL.
+        self._file = arrow().OSFile(str(path), "wb")
         self._writer = arrow().parquet.ParquetWriter(self._file, table_of(columns, []).schema, compression="zstd")
 
     def add(self, rows: list[tuple[Any, ...]]) -> None:
