@@ -42,6 +42,8 @@ def test_top_tokens_pins_and_normalizers_are_those_of_float32(head):
     np.testing.assert_allclose(pinned.log_normalizers, np.logaddexp.reduce(logits, 1), atol=2e-5)
     ranks = (logits[:, None] >= logits[:, pins, None]).sum(2)
     assert np.abs(pinned.pinned_ranks - ranks).max() <= 1 and (pinned.pinned_ranks == ranks).mean() > 0.97
+    (scanned,) = readout.read(vectors, [Query(ROWS, 0, pinned_ids=pins, normalize=True, pin_groups=(0, 0, 0))])
+    assert scanned.ids.shape == (200, 0) and scanned.pinned_ranks.min(1).tolist() == pinned.pinned_ranks.min(1).tolist()
 
 
 def test_rows_with_too_thin_a_margin_are_read_again_precisely(head, monkeypatch):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import lensport
+from lensport.backend.readout import UNRANKED, Query
 from lensport.backend.sampling import Draw, sample
+from tests.support import tiny
 from tests.support.bundles import backend_of
 from tests.support.commands import messages_of
 from tests.support.oracle import assert_matches
@@ -29,6 +31,21 @@ def test_rows_with_too_thin_a_margin_are_redone_densely(bundle, oracle, monkeypa
     with lensport.open(bundle) as lens:
         assert_matches(oracle, messages_of(lens, "No spare candidates here.", max_new_tokens=3))
         assert backend_of(lens).readout.counts.redone > 20
+
+
+def test_each_group_of_pins_has_its_best_ranked_beside_queries_without_groups(lens):
+    backend, generator = backend_of(lens), np.random.default_rng(0)
+    states = generator.standard_normal((6, tiny.WIDTH)).astype("f")
+    # A row of zeros ties every token.
+    states[0] = 0
+    vectors, rows, pins = backend.device.memory.upload(states), np.arange(6), (90, 7, 300, 41, 8, 1200)
+    grouped = Query(rows, 0, pinned_ids=pins, pin_groups=(5, 2, 5, 5, 2, 0))
+    ours, few, whole = backend.readout.read(vectors, [grouped, Query(rows, 1, pinned_ids=pins[:2]), Query(rows, 3058)])
+    expected = np.stack([1 + (whole.ids == pin).argmax(1) for pin in pins], 1)
+    assert few.pinned_ranks.tolist() == expected[:, :2].tolist()
+    assert (ours.pinned_ranks == UNRANKED).sum() == 3 * len(rows)
+    for group in ([0, 2, 3], [1, 4], [5]):
+        assert ours.pinned_ranks[:, group].min(1).tolist() == expected[:, group].min(1).tolist()
 
 
 def test_sampling_follows_the_softmax():

@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
+from lensport import open as open_lens
 from tests.support import commands
 from tests.support.commands import lensport, refusal, wait_until
 
@@ -48,7 +50,7 @@ def assert_rows(found, expected):
             )
 
 
-def from_analyze(lens, records, roles=None):
+def from_analyze(lens, records, roles=None, concepts=CONCEPTS, sites=(0, 2)):
     hits, summaries = [], []
     for number, record in enumerate(records):
         chat = record and record.get("messages")
@@ -57,9 +59,9 @@ def from_analyze(lens, records, roles=None):
             summaries.append(empty | {"record": number, "skipped": "yes"})
             continue
         given = {"chat": chat, "add_generation_prompt": False} if chat else {"prompt": record["text"].strip()}
-        for concept, spellings in CONCEPTS.items():
+        for concept, spellings in concepts.items():
             grid = lens.analyze(
-                **given, max_new_tokens=0, sites=[0, 2], pinned_token_ids=spellings, logprobs=True
+                **given, max_new_tokens=0, sites=sites, pinned_token_ids=spellings, logprobs=True
             ).collect()
             cells = []
             for token, own in zip(grid.tokens, grid.prompt, strict=True):
@@ -127,6 +129,23 @@ def test_roles_choose_what_is_read_in_every_format(bundle, lens, tmp_path):
     for name in ("a.parquet", "b.json", "c.csv"):
         lensport("scan", bundle, tmp_path / name, "--out", tmp_path / name[0], "--roles", "assistant", *SEARCH)
         assert_rows(rows_in(tmp_path / name[0]), from_analyze(lens, records, ["assistant"]))
+
+
+def test_concepts_may_share_some_spellings(bundle, lens, tmp_path):
+    concepts, records = {"aB": ["aB", *CONCEPTS["Ab"]], "Ab": CONCEPTS["Ab"]}, RECORDS[:6]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    lensport("scan", bundle, tmp_path / "data.json", "--out", tmp_path / "out", "--concept", *concepts, *SEARCH[-4:])
+    assert_rows(rows_in(tmp_path / "out"), from_analyze(lens, records, concepts=concepts))
+
+
+def test_a_bundle_of_the_first_format_is_scanned(tmp_path):
+    bundle, records = Path(__file__).parents[1] / "fixtures/bundle-format-1", RECORDS[1:4]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    lensport(
+        "scan", bundle, tmp_path / "data.json", "--out", tmp_path / "out", "--concept", "q", "--max-rank", MAX_RANK
+    )
+    with open_lens(bundle) as lens:
+        assert_rows(rows_in(tmp_path / "out"), from_analyze(lens, records, concepts={"q": CONCEPTS["q"]}, sites=[0, 1]))
 
 
 def test_a_line_too_long_to_read_is_one_skipped_record(bundle, tmp_path):

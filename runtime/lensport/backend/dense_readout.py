@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import FLOAT, Buffer, Floats, Ints, equal_parts
 from lensport.backend.memory import HostMemory, host_view
-from lensport.backend.readout import JointQuery, Query, Reading, ScreenCounts, concatenated, read_in_groups
+from lensport.backend.readout import UNRANKED, JointQuery, Query, Reading, ScreenCounts, concatenated, read_in_groups
 from lensport.backend.session import Call, Session
 
 _OUTPUTS = ("top_ids", "top_logits", "log_normalizers", "sample_logits", "pinned_logits")
@@ -46,17 +46,19 @@ class DenseReadout:
         else:
             scores = self._scores.rows(0, count)
             ids, logits, normalizers, sampled, pinned = call.fetch(_OUTPUTS, {"scores": scores})
-            ranks = _ranks(host_view(scores), joint.pinned_ids)
+            ranks = _ranks(host_view(scores), joint)
         for (row, draw), whole in zip(joint.draws.items(), sampled, strict=True):
             ids[row, 0] = draw.on_host(whole)
         pinned = pinned.reshape(joint.pinned_ids.shape[1], count).T
         return Reading(ids, logits, pinned, ranks, normalizers if normalize else None)
 
     def _call(self, vectors: Buffer, joint: JointQuery, normalize: bool, whole_rows: Sequence[int]) -> Call:
+        # Only the CPU's TopK is known to take a k of 0.
+        top_k = max(1, joint.top_k) if self._scores is None else joint.top_k
         inputs: dict[str, NDArray[Any] | Buffer] = {
             "states": vectors,
             "rows": joint.rows,
-            "top_k": np.array([min(joint.top_k, self._vocabulary)], np.int64),
+            "top_k": np.array([min(top_k, self._vocabulary)], np.int64),
             "words_only": joint.words_only,
             "any_words_only": np.array(joint.words_only.any()),
             "pinned_ids": np.ascontiguousarray(joint.pinned_ids.T),
@@ -66,13 +68,22 @@ class DenseReadout:
         return self._session.call().bind(inputs)
 
 
-def _ranks(scores: Floats, pinned_ids: Ints) -> Ints:
+def _ranks(scores: Floats, joint: JointQuery) -> Ints:
     """A row at a time, so that all its pins find it in the processor's cache. Ties go to the lower id."""
-    if not pinned_ids.size:
-        return pinned_ids
-    ahead = [
-        np.count_nonzero(row[:pin] >= row[pin]) + np.count_nonzero(row[pin:] > row[pin])
-        for row, pins in zip(scores, pinned_ids.tolist(), strict=True)
-        for pin in pins
-    ]
-    return 1 + np.array(ahead, np.int64).reshape(pinned_ids.shape)
+    rows, places = _best_of_groups(scores, joint.pinned_ids, joint.pin_groups)
+    ahead = []
+    for number, pin in zip(rows.tolist(), joint.pinned_ids[rows, places].tolist(), strict=True):
+        row = scores[number]
+        ahead.append(np.count_nonzero(row[:pin] >= row[pin]) + np.count_nonzero(row[pin:] > row[pin]))
+    ranks = np.full_like(joint.pinned_ids, UNRANKED)
+    ranks[rows, places] = 1 + np.array(ahead, np.int64)
+    return ranks
+
+
+def _best_of_groups(scores: Floats, pinned_ids: Ints, groups: Ints) -> tuple[Ints, Ints]:
+    """The row, and the place among that row's pins, of each group's best."""
+    order = np.lexsort((pinned_ids, -np.take_along_axis(scores, pinned_ids, 1), groups))
+    ordered = np.take_along_axis(groups, order, 1)
+    first = np.ones(ordered.shape, np.bool_)
+    first[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    return first.nonzero()[0], order[first]

@@ -11,12 +11,16 @@ from lensport.backend.buffers import Buffer, Floats, Ints
 from lensport.backend.sampling import Draw
 
 Key = TypeVar("Key")
+UNRANKED = np.iinfo(np.int64).max
 _FEW_PINS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """`rows` index the activations. With a `draw` there is one row, and its top token is the one sampled."""
+    """`rows` index the activations. With a `draw` there is one row, and its top token is the one sampled.
+
+    `pin_groups` has a label for each pin. Of the pins with one label, all but the best may be left `UNRANKED`.
+    """
 
     rows: Ints
     top_k: int
@@ -24,6 +28,7 @@ class Query:
     pinned_ids: tuple[int, ...] = ()
     normalize: bool = False
     draw: Draw | None = None
+    pin_groups: tuple[int, ...] = ()
 
     @property
     def needs_all_logits(self) -> bool:
@@ -77,6 +82,7 @@ class JointQuery:
     rows: Ints  # [rows]
     words_only: NDArray[np.bool_]  # [rows]
     pinned_ids: Ints  # [rows, pins]
+    pin_groups: Ints  # [rows, pins]
     top_k: int
     draws: dict[int, Draw]  # by row
 
@@ -84,20 +90,24 @@ class JointQuery:
     def of(cls, queries: Sequence[Query]) -> "JointQuery":
         counts = [len(query.rows) for query in queries]
         pins = np.zeros((len(queries), max(len(query.pinned_ids) for query in queries)), np.int64)
-        for own, query in zip(pins, queries, strict=True):
-            own[: len(query.pinned_ids)] = query.pinned_ids
+        groups = np.full_like(pins, -1)
+        for place, query in enumerate(queries):
+            count = len(query.pinned_ids)
+            pins[place, :count], groups[place, :count] = query.pinned_ids, query.pin_groups or range(count)
         ends = np.cumsum(counts).tolist()
         return cls(
             rows=np.concatenate([query.rows for query in queries]),
             words_only=np.repeat([query.words_only for query in queries], counts),
             pinned_ids=np.repeat(pins, counts, axis=0),
+            pin_groups=np.repeat(groups, counts, axis=0),
             top_k=max(query.top_k for query in queries),
             draws={end - 1: query.draw for end, query in zip(ends, queries, strict=True) if query.draw},
         )
 
     def subset(self, places: Ints) -> "JointQuery":
         draws = {new: self.draws[old] for new, old in enumerate(places.tolist()) if old in self.draws}
-        return JointQuery(self.rows[places], self.words_only[places], self.pinned_ids[places], self.top_k, draws)
+        pins = self.pinned_ids[places], self.pin_groups[places]
+        return JointQuery(self.rows[places], self.words_only[places], *pins, self.top_k, draws)
 
 
 def top_only(ids: Ints, logits: Floats) -> Reading:

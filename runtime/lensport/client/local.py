@@ -1,5 +1,6 @@
 """A bundle in this process, answering with the very messages that a server would send."""
 
+import dataclasses
 import json
 import weakref
 from collections.abc import Generator
@@ -46,10 +47,11 @@ class Local:
         with closing(self.service.events(prepared, self.service.submit(prepared))) as events:
             yield from self._builder.stream(prepared, events)
 
-    def ranks(self, request: dict[str, Any]) -> Ranks:
+    def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
         """Straight from the engine's arrays. The request has pins and log-probabilities, and generates nothing."""
         prepared = self.service.prepare(request)
-        asked, columns = prepared.request, [cell.column for cell in prepared.cells]
+        asked = dataclasses.replace(prepared.request, top_k=0, pin_groups=pin_groups)
+        columns = [cell.column for cell in prepared.cells]
         reading = concatenated([chunk.reading for chunk in self.service.engine.run(asked) if chunk.reading])
         reported, positions = (
             report(reading, slice(None), asked.pinned_ids),
@@ -57,7 +59,7 @@ class Local:
         )
 
         def pinned(array: Any) -> Any:
-            cells = array[:, reported.top_k :].reshape(len(positions), len(asked.columns), -1)[:, columns]
+            cells = array.reshape(len(positions), len(asked.columns), -1)[:, columns]
             return cells.reshape(len(positions), len(prepared.sites), len(prepared.modes), -1)
 
         texts = [self.service.bundle.prompter.vocabulary.text_of(asked.token_ids[p]) for p in positions.tolist()]

@@ -10,7 +10,7 @@ from lensport.backend.buffers import Ints
 
 @dataclass(frozen=True, slots=True)
 class Ranks:
-    """For the positions that were read."""
+    """For the positions that were read. Of each group of pins, only the best is sure to have its rank."""
 
     positions: Ints
     texts: list[str]

@@ -64,7 +64,8 @@ class Remote:
     def prompt_tokens(self, fields: dict[str, Any]) -> list[PromptToken]:
         return self.tokenize(json.dumps(fields).encode()).tokens
 
-    def ranks(self, request: dict[str, Any]) -> Ranks:
+    def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
+        """The protocol has no groups, so every pin is ranked."""
         messages = self.messages(json.dumps(request).encode())
         tokens = [message for message in messages if isinstance(message, Token) and message.results]
         pins = [pin for token in tokens for result in token.results for pin in result.pinned or []]

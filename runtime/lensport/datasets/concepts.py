@@ -95,7 +95,7 @@ def _read(lens: Lens, search: Search, record: Record) -> tuple[Ranks, Sequence[s
     if chat is None:
         if search.roles is not None:
             raise InvalidRequest("it is a prompt, which has no roles")
-        ranks = backend.ranks(request | record.given)
+        ranks = backend.ranks(request | record.given, _pin_groups(search))
         return ranks, [None] * len(ranks.positions)
     # A transcript is read as it stands: its last turn is closed, and none is opened.
     tokens = backend.prompt_tokens(record.given | {"add_generation_prompt": False, "continue_final_message": False})
@@ -103,14 +103,22 @@ def _read(lens: Lens, search: Search, record: Record) -> tuple[Ranks, Sequence[s
     positions = [p for p, role in enumerate(roles) if search.roles is None or role in search.roles]
     if not positions:
         raise InvalidRequest("it has no message of these roles")
-    token_ids = [token.id for token in tokens[: positions[-1] + 1]]
-    return backend.ranks(request | {"input_token_ids": token_ids, "read_positions": positions}), [
-        roles[p] for p in positions
-    ]
+    request |= {"input_token_ids": [token.id for token in tokens[: positions[-1] + 1]], "read_positions": positions}
+    return backend.ranks(request, _pin_groups(search)), [roles[p] for p in positions]
 
 
 def _pins(search: Search) -> list[int]:
     return sorted({token_id for ids in search.concepts.values() for token_id in ids})
+
+
+def _pin_groups(search: Search) -> tuple[int, ...]:
+    """Pins that spell the same concepts share a label, so that each concept's best pin is the best of some group."""
+    spelled: dict[int, tuple[str, ...]] = dict.fromkeys(_pins(search), ())
+    for concept, ids in search.concepts.items():
+        for token_id in ids:
+            spelled[token_id] += (concept,)
+    labels = {concepts: label for label, concepts in enumerate(spelled.values())}
+    return tuple(labels[concepts] for concepts in spelled.values())
 
 
 def _findings(search: Search, record: int, read: Ranks, roles: Sequence[str | None]) -> Findings:

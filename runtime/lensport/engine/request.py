@@ -29,6 +29,7 @@ class EngineRequest:
     top_k: int = 1
     words_only: bool = False
     pinned_ids: tuple[int, ...] = ()
+    pin_groups: tuple[int, ...] = ()  # see `Query`
     logprobs: bool = False
     temperature: float = 0.0
     seed: int = 0

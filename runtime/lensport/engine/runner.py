@@ -110,7 +110,8 @@ class ModelRunner:
         sequence, request, last_site = share.sequence, share.sequence.request, self._sites - 1
         if rows.size and not request.keep_activations:
             share.readout = len(queries)
-            queries.append(Query(rows.ravel(), request.top_k, request.words_only, request.pinned_ids, request.logprobs))
+            wanted = request.top_k, request.words_only, request.pinned_ids, request.logprobs
+            queries.append(Query(rows.ravel(), *wanted, pin_groups=request.pin_groups))
         if sequence.finish_reason or share.end < len(sequence.token_ids):
             return
         greedy = not request.temperature
