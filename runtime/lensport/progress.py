@@ -27,6 +27,17 @@ def progress_bar(title: str, total: int, done: int = 0, *, shown: bool = True) -
         yield _lines(title, total, done)
 
 
+def stage_notes(title: str) -> Callable[[str], None]:
+    """For stages too unequal for an estimate. Gives a function that names the next one, once the work proves slow."""
+    start = time.monotonic()
+
+    def begin(stage: str) -> None:
+        if (seconds := time.monotonic() - start) >= _SECONDS_BETWEEN_LINES:
+            note(f"{title}, {timedelta(seconds=round(seconds))} in: {stage}")
+
+    return begin
+
+
 def _lines(title: str, total: int, first: int) -> Callable[[int], None]:
     start = time.monotonic()
     due = start + _SECONDS_TO_FIRST_LINE

@@ -9,6 +9,7 @@ from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.engine.runner import ModelRunner
 from lensport.errors import LensportError
+from lensport.progress import stage_notes
 from lensport.service.replay import replay
 from lensport_exporter import atomic
 from lensport_exporter.layers.experts import Experts
@@ -42,9 +43,10 @@ class Validator:
     @torch.no_grad()
     def validate(self, bundle: Bundle, lens: JacobianLens) -> Validation:
         """Also writes the report and the golden values into the bundle's folder."""
-        loaded, reference = self._loaded, self.reference
+        loaded, reference, stage = self._loaded, self.reference, stage_notes("Validating")
         checks = [text.tokenizer_parity(loaded, bundle.prompter), text.chat_parity(loaded, bundle.prompter)]
         noise = measure_noise(loaded, lens, reference)
+        stage("computing the golden values")
         golden = Golden(
             dtype=self._dtype,
             tolerance=noise.stored.logits,
@@ -54,12 +56,15 @@ class Validator:
         (bundle.folder / layout.GOLDEN).parent.mkdir(exist_ok=True)
         golden = with_fixture(golden, bundle, loaded, lens, reference)
         (bundle.folder / layout.GOLDEN).write_bytes(msgspec.json.encode(golden) + b"\n")
+        stage("running the CPU's graphs")
         device = open_device(bundle, "cpu", threads=torch.get_num_threads())
         checks += [*noise.checks, *self._cpu_checks(bundle, device, lens, noise), self._gradient]
         if bundle.manifest.lensport.fused and self._dtype != "float32":
+            stage("running the GPU's graphs on the CPU")
             checks += self._gpu_checks(bundle, device, lens, noise)
         limitations = [*self._limitations(bundle, lens), *noise.limitations]
         if self._quantize:
+            stage("comparing with the unquantized model")
             shift, sentence = quantization_shift(loaded, lens, reference)
             checks.append(shift)
             limitations.append(sentence)
