@@ -3,6 +3,8 @@
 import csv
 import json
 import os
+import select
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -205,10 +207,14 @@ def test_changed_settings_and_bad_options_are_refused_and_nothing_is_touched(bun
     assert {path: path.read_bytes() for path in out.rglob("*.*") if path.suffix != ".lock"} == before
 
 
-def test_two_ray_workers_give_the_same_rows(bundle, data, expected, tmp_path):
+def test_two_ray_workers_give_the_same_rows_and_ask_nothing_of_other_hosts(bundle, data, expected, tmp_path):
     arguments = ["scan", bundle, data, "--out", tmp_path, *SEARCH, "--ray", "local", "--workers", 2]
-    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    subprocess.run(
-        [sys.executable, "-m", "lensport", *map(str, arguments)], check=True, timeout=300, env=os.environ | loopback
-    )
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        proxied = {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1,localhost,::1"}
+        subprocess.run(
+            [sys.executable, "-m", "lensport", *map(str, arguments)], check=True, timeout=300, env=os.environ | proxied
+        )
+        called, _, _ = select.select([proxy], [], [], 0)
+        assert not called, proxy.accept()[0].recv(200)
     assert_rows(rows_in(tmp_path), expected)

@@ -2,11 +2,13 @@
 
 import itertools
 import logging
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -72,18 +74,19 @@ class Cluster:
 @contextmanager
 def connected(address: str, source: str, options: dict[str, Any], workers: int | None) -> Iterator[Cluster]:
     """One worker for each GPU, or with none, for each node. `local` starts a Ray of this machine alone."""
+    if address == "local":
+        # Despite its name, this keeps Ray on loopback on Linux too. Ray reads it as it is imported.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         import ray
         import ray.data
     except ModuleNotFoundError as error:
         raise LensportError("--ray needs Ray: pip install 'lensport[ray]'") from error
     try:
-        ray.init(
-            address,
-            logging_level="ERROR",
-            log_to_driver=False,
-            **({"include_dashboard": False} if address == "local" else {}),
-        )
+        # A new Ray's API server queries the clouds' metadata addresses, even with its dashboard and usage statistics
+        # off. A scan has no use for that server, and Ray has no setting that leaves it out.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(address, logging_level="ERROR", log_to_driver=False)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars, context.execution_options.preserve_order = False, True
         logging.getLogger("ray.data").setLevel(logging.ERROR)
