@@ -144,4 +144,4 @@ def test_a_released_format_still_opens_and_gives_its_golden_values(folder):
     with lensport.open(folder) as lens:
         grid = lens.analyze(chat=[{"role": "user", "content": "Hi"}], max_new_tokens=2, interventions=[edit]).collect()
         assert "".join(token.text for token in grid.tokens).startswith("<s><user>Hi</s>\n<assistant>")
-        assert backend_of(lens).screening
+        assert backend_of(lens).screening == (folder / "screen.onnx").exists()

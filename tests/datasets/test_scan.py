@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -218,3 +219,15 @@ def test_two_ray_workers_give_the_same_rows_and_ask_nothing_of_other_hosts(bundl
         called, _, _ = select.select([proxy], [], [], 0)
         assert not called, proxy.accept()[0].recv(200)
     assert_rows(rows_in(tmp_path), expected)
+
+
+def test_a_released_scan_that_was_half_done_keeps_its_parts_and_reads_the_rest(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    out = shutil.copytree(fixtures / "scan-format-1/scan", tmp_path / "resumed")
+    parts = {path: path.read_bytes() for path in out.rglob("*.parquet")}
+    inputs = (fixtures / "bundle-format-2-hybrid", fixtures / "scan-format-1/records.jsonl")
+    search = ("--concept", "q", "e", "--max-rank", 20, "--sites", "0,2")
+    assert "after 6 of 12 records" in lensport("scan", *inputs, "--out", out, *search).err
+    lensport("scan", *inputs, "--out", tmp_path / "fresh", *search)
+    assert_rows(rows_in(out), rows_in(tmp_path / "fresh"))
+    assert parts and all(path.read_bytes() == content for path, content in parts.items())

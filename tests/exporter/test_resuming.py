@@ -70,3 +70,12 @@ def test_a_released_checkpoint_resumes(tmp_path):
     before, options = Checkpoint.load(out), (*QUICK_FIT, "--prompts", 3)
     assert_same(fit(model, out, *options), fit(model, tmp_path / "fresh", *options), 1e-4)
     np.testing.assert_array_equal(Checkpoint.load(out).halves[1], before.halves[1])
+
+
+def test_a_released_fit_that_was_killed_inside_a_prompt_goes_on_from_its_last_block(tmp_path, monkeypatch):
+    released = Path(__file__).parents[1] / "fixtures/checkpoint-format-2"
+    model, out = released / "model", shutil.copytree(released / "lens", tmp_path / "lens")
+    expected = fit(model, tmp_path / "fresh", *QUICK_FIT)
+    blocks = count_passes(monkeypatch)
+    assert_same(fit(model, out, *QUICK_FIT), expected, 1e-4)
+    assert blocks == [1]
