@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# PROVIDER=cuda, or EXTRA=gpu, installs ONNX Runtime's CUDA build. After changing it, delete .venv.
+# PROVIDER=cuda, or EXTRA=gpu, installs ONNX Runtime's CUDA build. After changing to or from that, delete .venv.
 PROVIDER ?= auto
 EXTRA ?= $(if $(filter cuda,$(PROVIDER)),gpu,cpu)
 TESTS ?= not slow
@@ -8,8 +8,13 @@ DEMO := artifacts/smollm2-demo
 
 .PHONY: run test test-slow bench schemas
 
+ifeq ($(PROVIDER),webgpu)
+run: $(DEMO)-float16/lens-manifest.json | .venv/.webgpu
+	$(BIN)/lensport serve $(DEMO)-float16 --provider webgpu
+else
 run: $(DEMO)/lens-manifest.json | .venv/.installed
 	$(BIN)/lensport serve $(DEMO) --provider $(PROVIDER)
+endif
 
 test: .venv/.dev node_modules/.installed
 	npm run --silent check
@@ -28,6 +33,7 @@ bench: | .venv/.dev
 else
 bench: artifacts/gpt2-demo/lens-manifest.json $(DEMO)/lens-manifest.json | .venv/.dev .venv-optimum/.installed
 	$(BIN)/python -m benchmarks.speed artifacts/gpt2-demo $(DEMO) --optimum .venv-optimum/bin/python
+	$(BIN)/python -m benchmarks.chat $(DEMO)
 	$(BIN)/python -m benchmarks.overhead
 endif
 
@@ -37,6 +43,10 @@ schemas: .venv/.installed
 artifacts/%/lens-manifest.json: | artifacts/%.toml .venv/.installed
 	$(BIN)/lensport export artifacts/$*.toml --out artifacts/$*
 
+# WebGPU takes float16 weights. The lens is the demo's own, so it is fitted only once.
+$(DEMO)-float16/lens-manifest.json: | $(DEMO)/lens-manifest.json
+	$(BIN)/lensport export $(DEMO).toml --lens $(DEMO) --dtype float16 --out $(@D)
+
 %/bin/pip:
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
@@ -44,6 +54,14 @@ artifacts/%/lens-manifest.json: | artifacts/%.toml .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt | .venv/bin/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRA),export,scan]'
 	touch $@
+
+.venv/.webgpu: .venv/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[webgpu]'
+	touch $@
+
+# Mesa's software Vulkan driver, on which the tests run WebGPU's kernels.
+.lavapipe:
+	micromamba create --quiet --yes --prefix ./$@ --channel conda-forge mesa-lavapipe
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt --group dev

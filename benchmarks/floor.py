@@ -8,8 +8,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from benchmarks.serving import manifest_of
-from lensport.backend.cores import usable_cores
-from lensport.backend.device import onnx_runtime
+from lensport.backend.host import usable_cores
+from lensport.backend.providers.provider import onnx_runtime
 
 WIDTH, COLUMNS, ROWS = 768, 131072, 128
 

@@ -7,12 +7,13 @@ import platform
 import re
 import subprocess
 import time
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from lensport.backend.cores import usable_cores
+from lensport.backend.host import usable_cores
 
 # Seconds between turns, for the last contender's threads to stop spinning.
 REST = 0.4
@@ -40,7 +41,11 @@ class Timed:
 
 
 def timed_request(server, **request):
-    """Through HTTP to the last byte. Lines are kept as bytes, so that parsing takes no core from the server."""
+    """Through HTTP to the last byte. Lines are kept as bytes, so that parsing takes no core from the server.
+
+    Unless the request names a `cache_salt`, it gets one of its own, so that a repeat is computed in full.
+    """
+    request = {"cache_salt": uuid.uuid4().hex} | request
     connection, lines, first = http.client.HTTPConnection(*server.address), [], None
     start = time.perf_counter()
     connection.request("POST", "/v1/lens/analyze", json.dumps(request))

@@ -19,6 +19,10 @@ from tests.support.oracle import Oracle
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# WebGPU's plug-in reads these once, when it is first loaded. `make .lavapipe` installs the driver.
+for driver in ROOT.glob(".lavapipe/share/vulkan/icd.d/lvp_icd.*.json"):
+    os.environ |= {"VK_ICD_FILENAMES": str(driver), "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+
 # How each family's checkpoint is saved, beyond the plain way.
 SAVING = {
     "gpt2": {"template": None},

@@ -1,7 +1,8 @@
 """An ONNX graph under construction, with deterministic names and its large tensors in safetensors files."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes import common as passes
 
+from lensport.bundle import layout
 from lensport.bundle.tensors import TensorFile
 from lensport_schemas.recipe import Precision
 
@@ -46,6 +48,7 @@ class GraphBuilder:
         self._numbers = itertools.count()
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
         self._external: dict[str, Value] = {}
+        self._first_rows: dict[str, tuple[str, int]] = {}
         self._casts: dict[tuple[Value, ir.DataType], Value] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
@@ -83,6 +86,12 @@ class GraphBuilder:
         kind = None if dtype is None else ir.TensorType(KINDS[dtype])
         return self._root._external.setdefault(key, Value(name=key, type=kind))
 
+    def first_rows(self, key: str, rows: int, dtype: Precision) -> Value:
+        """The start of a stored tensor. It points at the same bytes, so unlike a `Slice` it costs no copy."""
+        name = layout.unpadded_key(key)
+        self._root._first_rows[name] = (key, rows)
+        return self.external(name, dtype)
+
     def converted(self, value: Value, dtype: Precision) -> Value:
         """A float tensor in `dtype`, cast once however often it is asked for."""
         kind = KINDS[dtype]
@@ -115,20 +124,30 @@ class GraphBuilder:
         """A branch or loop body, which may use this graph's values."""
         return GraphBuilder(name, self)
 
-    def save(self, path: Path) -> None:
-        """The safetensors files that it points into must already lie beside `path`."""
+    def save(self, path: Path, *, weights_as_inputs: bool = False) -> None:
+        """The safetensors files that it points into must already lie beside `path`.
+
+        With `weights_as_inputs` it points into none, and the caller gives it those tensors under their names.
+        """
         files = [TensorFile(file) for file in sorted(path.parent.glob("*.safetensors"))]
-        for key, value in self._external.items():
+        for name, value in self._external.items():
+            key, rows = self._first_rows.get(name, (name, None))
             file = next(file for file in files if key in file.extents)
             extent = file.extents[key]
-            kind = value.dtype or ir.DataType.from_numpy(extent.dtype)
-            value.const_value = ir.ExternalTensor(
-                file.path.name, extent.offset, extent.size, kind, shape=ir.Shape(extent.shape), name=key
-            )
-            self.body.register_initializer(value)
+            if rows is not None:
+                extent = replace(extent, shape=(rows, *extent.shape[1:]))
+            kind, shape = value.dtype or ir.DataType.from_numpy(extent.dtype), ir.Shape(extent.shape)
+            if weights_as_inputs:
+                value.type, value.shape = ir.TensorType(kind), shape
+                self.body.inputs.append(value)
+            else:
+                value.const_value = ir.ExternalTensor(
+                    file.path.name, extent.offset, extent.size, kind, shape=shape, name=name
+                )
+                self.body.register_initializer(value)
         model = ir.Model(self.body, ir_version=_IR_VERSION, producer_name="lensport")
         passes.RemoveUnusedNodesPass()(model)
-        put_constants_first(self.body)
+        put_constants_first(self.body, self._external.values())
         path.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
 
     def _single(self, op: str, *operands: Operand, **attributes: Any) -> Value:
@@ -138,12 +157,12 @@ class GraphBuilder:
         return f"{stem}.{next(self._root._numbers)}"
 
 
-def put_constants_first(graph: ir.Graph) -> None:
+def put_constants_first(graph: ir.Graph, weights: Iterable[Value] = ()) -> None:
     """So that a weight is widened just before its use, and not all of them before the first block.
 
     ONNX Runtime orders nodes by a search back from the outputs, which takes the operand that is last in the file first.
     """
-    constant, others = set(graph.initializers.values()), []
+    constant, others = {*graph.initializers.values(), *weights}, []
     for node in graph:
         branches = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
         if not branches and all(operand is None or operand in constant for operand in node.inputs):

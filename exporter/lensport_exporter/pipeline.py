@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from lensport.backend.device import onnx_runtime
+from lensport.backend.providers.provider import onnx_runtime
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle, open_bundle, read_manifest
 from lensport.bundle.held import HeldFiles
@@ -30,6 +30,7 @@ from lensport_exporter.graphs.readout import write_readouts
 from lensport_exporter.graphs.resize import write_resize
 from lensport_exporter.graphs.screen import write_screen
 from lensport_exporter.graphs.trace import trace
+from lensport_exporter.graphs.webgpu_readout import write_webgpu_readout
 from lensport_exporter.layers.quantization import Storage
 from lensport_exporter.lenses import convergence
 from lensport_exporter.lenses.adopt import Host, adopt_lens
@@ -154,6 +155,7 @@ class _Build:
         self._head = write_embeddings(folder, loaded, recipe.dtype)
         write_readouts(folder, self._head)
         write_half_readout(folder, self._head)
+        write_webgpu_readout(folder, self._head)
         write_projection(folder, loaded.structure.width)
         write_screen(folder, self._head, self._validator.reference.residuals[:, :64].flatten(0, 1))
         write_resize(folder, portable_dtype(recipe.dtype))

@@ -5,16 +5,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
+from lensport_schemas.messages import Error, Fault
+
 
 class LensportError(Exception):
-    """The base of every error that lensport raises on purpose. `code` is the protocol's name for it."""
+    """The base of every error that lensport raises on purpose. `code` is the protocol's name for it.
+
+    `fault` says what to do about it. With `request`, the same request would fail again, and others may succeed. With
+    `transient`, it is worth trying again. With `fatal`, nothing will succeed until someone mends the cause.
+    """
 
     code: str = "internal_error"
+    fault: Fault = "fatal"
     status: ClassVar[int] = 500
 
 
 class InvalidRequest(LensportError):
     code = "invalid_request"
+    fault = "request"
     status = 400
 
 
@@ -29,18 +37,39 @@ class UnsupportedSite(InvalidRequest):
     code = "unsupported_site"
 
 
+class NonFinite(LensportError):
+    """The model overflowed on this input, or under these edits."""
+
+    fault = "request"
+
+
+class StepFailed(LensportError):
+    """The device could not run a step, most often for lack of memory, and still works."""
+
+    fault = "transient"
+
+
 class Unauthorized(LensportError):
     code = "unauthorized"
     status = 401
 
 
 class Unavailable(LensportError):
+    """The server is full, stopping or out of reach."""
+
     code = "model_unavailable"
+    fault: Fault = "transient"
     status = 503
 
 
-class Busy(Unavailable):
-    """A server's refusal that says to try again."""
+class Unreachable(Unavailable):
+    """No whole answer came from the server: the connection failed, or a gateway answered in its place."""
+
+
+class EngineStopped(Unavailable):
+    """The engine has died or was closed, and will answer nothing more."""
+
+    fault = "fatal"
 
 
 class BadBundle(LensportError):
@@ -48,11 +77,11 @@ class BadBundle(LensportError):
     status = 503
 
 
-def error_of(code: str, message: str) -> LensportError:
-    """The error that a server's `error` line stands for."""
+def error_of(line: Error) -> LensportError:
+    """The error that a server's `error` line stands for. Where the line names no fault, its code decides."""
     kinds = {kind.code: kind for kind in (InvalidRequest, UnsupportedSite, Unauthorized, Unavailable, BadBundle)}
-    error = kinds.get(code, LensportError)(message)
-    error.code = code
+    error = kinds.get(line.code, LensportError)(line.message)
+    error.code, error.fault = line.code, line.fault or error.fault
     return error
 
 

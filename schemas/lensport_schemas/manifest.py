@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from lensport_schemas.recipe import Centering, Precision, Recipe
 
-BUNDLE_FORMAT: Final = 2
+BUNDLE_FORMAT: Final = 3
 Fingerprint = Annotated[str, Meta(pattern="^sha256:[0-9a-f]{64}$")]
 LensMethod = Literal["jacobian", "relevance", "jpp", "tuned"]
 Status = Literal["pass", "partial", "fail"]
@@ -207,7 +207,8 @@ class Build(_Record, frozen=True, kw_only=True):
     """`states` are the portable decoder's. Where `fused` is empty, `unfused_reason` says why.
 
     The first of `lenses` is the one that the protocol's own fields describe. A bundle of format 1 lists none.
-    `edit_rows` is the most rows that the decoders' `edit_vectors` take.
+    `edit_rows` is the most rows that the decoders' `edit_vectors` take. `webgpu_states` are those of WebGPU's decoders,
+    and are empty where the bundle has none.
     """
 
     format_version: int = BUNDLE_FORMAT
@@ -219,6 +220,7 @@ class Build(_Record, frozen=True, kw_only=True):
     states: list[State]
     fused: list[FusedGraphs] = []
     unfused_reason: str | None = None
+    webgpu_states: list[State] = []
     text: TextRules
     unembedding_key: str
     lens_origin: LensOrigin

@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from lensport_schemas.requests import Mode, Name, Natural, Positive
 
 PROTOCOL: Final = "blah-lens-http/1"
+Fault = Literal["request", "transient", "fatal"]
 
 
 class _Part(Struct, frozen=True, omit_defaults=True):
@@ -92,15 +93,21 @@ class Token(_Message, frozen=True, tag="token"):
 
 
 class Done(_Message, frozen=True, tag="done"):
+    """`cached_tokens` is how many of the prompt's tokens came from the prefix cache, and were not computed again."""
+
     sequence_length: Natural
     prompt_length: Natural
     completion: str
     finish_reason: str | None = None
+    cached_tokens: Natural | None = None
 
 
 class Error(_Message, frozen=True, tag="error"):
+    """`fault` says whether the request itself is at fault, it is worth trying again, or the server needs mending."""
+
     code: Name
     message: Name
+    fault: Fault | None = None
 
 
 Message = Meta | Prompt | Token | Done | Error

@@ -84,10 +84,14 @@ class Input(Struct, frozen=True, kw_only=True):
 
 
 class Pass(Input, frozen=True, kw_only=True):
-    """An input, with its edits, and the lens that reads it and gives tokens their directions."""
+    """An input, with its edits, and the lens that reads it and gives tokens their directions.
+
+    Requests share a cached prefix only if their `cache_salt` is the same.
+    """
 
     lens: str | None = None
     interventions: list[Intervention] | None = None
+    cache_salt: Annotated[str, Meta(max_length=256)] | None = None
 
 
 class ActivationsRequest(Pass, frozen=True, kw_only=True):

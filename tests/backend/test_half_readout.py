@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from lensport.backend.loading import open_device
-from lensport.backend.readout import Query
+from lensport.backend.backend import BackendOptions
+from lensport.backend.readouts.readout import Query
 from lensport.backend.sampling import Draw
 from lensport.bundle.folder import open_bundle
-from lensport_exporter.validation.emulation import EmulatingLoader
+from lensport_exporter.validation.emulation import EmulatedCuda
 from tests.support import tiny
 from tests.support.oracle import Oracle
 
@@ -24,9 +24,10 @@ def head(request, model_of, bundle_of):
     bundle, oracle = open_bundle(bundle_of(family, "--dtype", dtype)), Oracle(model_of(family), dtype=torch.float64)
     weight = oracle.model.get_output_embeddings().weight
     weight.copy_(weight.to(getattr(torch, dtype)))
-    device, rows = open_device(bundle, "cpu"), np.random.default_rng(1).standard_normal((200, tiny.WIDTH), np.float32)
+    provider = EmulatedCuda(bundle, BackendOptions())
+    rows = np.random.default_rng(1).standard_normal((200, tiny.WIDTH), np.float32)
     logits = oracle.decode(torch.from_numpy(rows).double()).numpy()
-    return EmulatingLoader(bundle, device).half_readout(), device.memory.upload(rows), logits
+    return provider.half_path(64, 8).readout, provider.memory.upload(rows), logits
 
 
 def test_top_tokens_pins_and_normalizers_are_those_of_float32(head):

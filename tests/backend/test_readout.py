@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import lensport
-from lensport.backend.readout import UNRANKED, Query
+from lensport.backend.readouts.readout import UNRANKED, Query
 from lensport.backend.sampling import Draw, sample
 from tests.support import tiny
 from tests.support.bundles import backend_of
 from tests.support.commands import messages_of
-from tests.support.oracle import assert_matches
+from tests.support.oracle import Oracle, assert_matches
 
 
 @pytest.mark.parametrize("family", ["qwen3", "phi"])
@@ -25,9 +25,25 @@ def test_the_screen_gives_the_dense_top_tokens(family, top_k, words, bundle_of):
     assert (ours.top_ids != theirs.top_ids).mean() < 1e-3
 
 
+@pytest.mark.parametrize("family", ["qwen3", "phi"])
+@pytest.mark.parametrize("words", [False, True])
+def test_screened_log_probabilities_are_within_their_tolerance(family, words, model_of, bundle_of):
+    ids, oracle = np.random.default_rng(0).integers(0, 3058, 200).tolist(), Oracle(model_of(family), bundle_of(family))
+    request = {"input_token_ids": ids, "max_new_tokens": 0, "logprobs": True, "filter_non_word_tokens": words}
+    logits = oracle.logits("block.001.post", "jacobian", oracle.residuals(ids))
+    exact = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    for screening, tolerance in ((True, 0.005), (False, 5e-5)):
+        with lensport.open(bundle_of(family), screening=screening) as lens:
+            grid = lens.analyze(**request, sites=1, modes=["jacobian"]).collect()
+            counts = backend_of(lens).readout.counts
+        assert (counts.screened - counts.redone > 100) == screening
+        expected = np.take_along_axis(exact, grid.top_ids[:, 0, 0], 1)
+        np.testing.assert_allclose(grid.top_logprobs[:, 0, 0], expected, rtol=0, atol=tolerance)
+
+
 def test_rows_with_too_thin_a_margin_are_redone_densely(bundle, oracle, monkeypatch):
-    monkeypatch.setattr("lensport.backend.int8_readout._candidates", lambda top_k: top_k)
-    monkeypatch.setattr("lensport.backend.int8_readout._WIDER_SCREEN", 1)
+    monkeypatch.setattr("lensport.backend.readouts.int8._candidates", lambda top_k: top_k)
+    monkeypatch.setattr("lensport.backend.readouts.int8._WIDER_SCREEN", 1)
     with lensport.open(bundle) as lens:
         assert_matches(oracle, messages_of(lens, "No spare candidates here.", max_new_tokens=3))
         assert backend_of(lens).readout.counts.redone > 20
@@ -38,7 +54,7 @@ def test_each_group_of_pins_has_its_best_ranked_beside_queries_without_groups(le
     states = generator.standard_normal((6, tiny.WIDTH)).astype("f")
     # A row of zeros ties every token.
     states[0] = 0
-    vectors, rows, pins = backend.device.memory.upload(states), np.arange(6), (90, 7, 300, 41, 8, 1200)
+    vectors, rows, pins = backend.memory.upload(states), np.arange(6), (90, 7, 300, 41, 8, 1200)
     grouped = Query(rows, 0, pinned_ids=pins, pin_groups=(5, 2, 5, 5, 2, 0))
     ours, few, whole = backend.readout.read(vectors, [grouped, Query(rows, 1, pinned_ids=pins[:2]), Query(rows, 3058)])
     expected = np.stack([1 + (whole.ids == pin).argmax(1) for pin in pins], 1)

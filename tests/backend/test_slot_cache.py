@@ -7,24 +7,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lensport import LensportError
+from lensport.backend.decoders.slot_cache import CacheSize, SlotCache, size_that_fits
 from lensport.backend.memory import HostMemory, host_view
-from lensport.backend.slot_cache import CacheSize, SlotCache, size_that_fits
 from lensport_schemas.manifest import State
 
 # Qwen3-4B's: 147,456 bytes a token.
 QWEN = [State(f"s{i}", f"s{i}.next", ["batch", 8, "length", 128], "bfloat16") for i in range(72)]
 
 
-@pytest.mark.parametrize(("gigabytes", "slots", "context"), [(60, 10, 8192), (6, 4, 8192), (1, 2, 2816)])
-def test_a_small_card_gives_up_slots_before_context(gigabytes, slots, context):
+@pytest.mark.parametrize(
+    ("gigabytes", "slots", "context"), [(60, 10, 8192), (6, 4, 8192), (3, 4, 4480), (1.3, 3, 2304), (1, 2, 2816)]
+)
+def test_a_small_card_gives_up_slots_down_to_four_and_then_context(gigabytes, slots, context):
     assert size_that_fits(CacheSize(10, 8192, 512), QWEN, gigabytes * 10**9) == CacheSize(slots, context, 512)
 
 
-def test_no_tensor_passes_what_cuda_can_index_and_too_little_memory_is_named():
+def test_no_tensor_passes_what_cuda_can_index_and_too_little_memory_gives_no_cache():
     assert size_that_fits(CacheSize(66, 40960, 512), QWEN[:1], 10**12).slots == 2**31 // (8 * 41472 * 128)
-    with pytest.raises(LensportError, match=r"0\.1 GB left"):
-        size_that_fits(CacheSize(10, 8192, 512), QWEN, 10**8)
+    assert size_that_fits(CacheSize(10, 8192, 512), QWEN, 10**8) is None
 
 
 def resident_pages(buffer):

@@ -16,10 +16,10 @@ from tests.support.oracle import Oracle, assert_matches, tokens_of
 from tests.support.paths import open_on, tolerance_of
 
 
-@pytest.mark.parametrize("path", ["fused", "portable", "gpu"])
+@pytest.mark.parametrize("path", ["fused", "portable", "gpu", "webgpu"])
 def test_requests_that_join_and_leave_a_batch_get_their_own_answers(path, model, bundle, bundle_of):
     """Twice over, so that slots are used again. On the GPU's path the batch passes each bucket's edge."""
-    bundle = bundle_of("qwen3", "--dtype", "float16") if path == "gpu" else bundle
+    bundle = bundle_of("qwen3", "--dtype", "float16") if "gpu" in path else bundle
     oracle = Oracle(model, bundle)
     requests = [
         {"input_token_ids": list(range(300, 300 + length)), "max_new_tokens": new, **options}

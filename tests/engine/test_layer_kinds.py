@@ -44,6 +44,7 @@ def test_requests_over_http_match_pytorch_batched_and_alone(family, model_of, bu
         ("gpt_oss", "portable", []),
         ("qwen3_5_text", "portable", ["--dtype", "float16"]),
         ("qwen3_5_text", "gpu", ["--dtype", "float16"]),
+        ("qwen3_5_text", "webgpu", ["--dtype", "float16"]),
     ],
 )
 def test_the_other_decoders_keep_each_sequences_state(family, path, options, model_of, bundle_of):

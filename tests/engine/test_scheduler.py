@@ -5,20 +5,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensport.backend.decoder import Edit
-from lensport.backend.loading import StepSizes
-from lensport.engine.request import EngineRequest
+from lensport.backend.activations import Column
+from lensport.backend.backend import StepSizes
+from lensport.backend.decoders.decoder import Edit
+from lensport.engine.request import EngineRequest, ResultChunk
 from lensport.engine.scheduler import Scheduler
-from lensport.engine.sequence import Sequence
+from lensport.engine.sequence import ChunkResult, Reader, Sequence
+from lensport.engine.slots import Clear, SlotManager
 
 SIZES = StepSizes(tokens=256, chunk=128, first_chunk=4, readout_rows=2048)
-COLUMNS = tuple(range(59))
+COLUMNS = tuple(map(Column, range(59)))
 SWAP = (Edit(0, np.zeros((7, 1), np.float32), None, needs_twin=True),)
 
 
 class Simulation:
     def __init__(self, slots=10, max_running=8):
-        self.scheduler, self.slots, self.max_running = Scheduler(slots, max_running, SIZES), slots, max_running
+        self.scheduler, self.slots, self.max_running = (
+            Scheduler(SlotManager(slots), max_running, SIZES),
+            slots,
+            max_running,
+        )
         self.dirty = set()
 
     def add(self, prompt, new=0, **options):
@@ -30,22 +36,21 @@ class Simulation:
     def step(self):
         """Also holds each step to the limits that the runner relies on."""
         step = self.scheduler.schedule()
-        self.dirty -= set(step.freed)
+        self.dirty -= {operation.slot for operation in step.operations if isinstance(operation, Clear)}
         held = [slot for sequence in self.scheduler.running for slot in sequence.slots]
         assert len(held) == len(set(held)) and set(held) <= set(range(self.slots))
         assert len(step.chunks) <= 1 or sum(len(chunk.sequence.slots) for chunk in step.chunks) <= self.max_running
         assert sum(chunk.length * len(chunk.sequence.slots) for chunk in step.chunks) <= SIZES.tokens + self.slots
         for chunk in step.chunks:
             sequence = chunk.sequence
-            assert 0 < chunk.length <= min(sequence.pending, SIZES.chunk) and not sequence.paused
+            assert 0 < chunk.length <= min(sequence.pending, SIZES.chunk) and sequence.reader is Reader.READY
             assert sequence.computed or not self.dirty & set(sequence.slots)
             self.dirty |= set(sequence.slots)
-            sequence.computed += chunk.length
-            sequence.delivered = max(sequence.delivered, sequence.computed)
-            if not sequence.pending and len(sequence.token_ids) < sequence.max_length:
-                sequence.token_ids.append(1)
-            elif not sequence.pending:
-                self.scheduler.remove(sequence)
+            end = sequence.computed + chunk.length
+            outputs = [ResultChunk(sequence.delivered, sequence.token_ids[sequence.delivered : end], np.arange(0))]
+            generates = end == len(sequence.token_ids) < sequence.max_length
+            reason = "length" if end + 1 == sequence.max_length else None
+            self.scheduler.update(chunk, ChunkResult(end, outputs, 1 if generates else None, reason))
         return step.chunks
 
     def steps_until(self, condition, limit=100_000):
@@ -79,12 +84,12 @@ def test_stalled_readers_give_up_their_slots_and_later_finish(length):
     simulation.steps_until(lambda: sum(each.delivered > 0 for each in stalled) >= 8)
     stalled = [each for each in stalled if not done(each)()]
     for sequence in stalled:
-        sequence.paused = sequence.stalled = True
+        simulation.scheduler.follow_reader(sequence, Reader.STALLED)
     newcomers = [simulation.add(15) for _ in range(8)]
     assert simulation.steps_until(lambda: all(each.delivered for each in newcomers)) <= 2
     assert any(each.computed < each.delivered for each in stalled)
     for sequence in stalled:
-        sequence.paused = sequence.stalled = False
+        simulation.scheduler.follow_reader(sequence, Reader.READY)
     simulation.steps_until(lambda: all(done(each)() for each in stalled))
 
 
@@ -92,7 +97,7 @@ def test_a_reader_that_is_only_behind_keeps_its_slot():
     simulation = Simulation(slots=3, max_running=1)
     behind = simulation.add(100)
     simulation.step()
-    behind.paused = True
+    simulation.scheduler.follow_reader(behind, Reader.BEHIND)
     simulation.add(100)
     assert simulation.step() == [] and behind.computed == 4
 
@@ -143,9 +148,9 @@ def test_any_mix_of_requests_and_stalls_finishes(size, arrivals):
     for prompt, new, swaps, stalls in arrivals:
         sequences.append(simulation.add(prompt, new, edits=SWAP * swaps, pinned_ids=(1,) * 50 * stalls))
         for index, sequence in enumerate(sequences):
-            sequence.paused = sequence.stalled = index % 5 < stalls
+            simulation.scheduler.follow_reader(sequence, Reader.STALLED if index % 5 < stalls else Reader.READY)
         simulation.step()
     for sequence in sequences:
-        sequence.paused = sequence.stalled = False
+        simulation.scheduler.follow_reader(sequence, Reader.READY)
     simulation.steps_until(lambda: all(done(each)() for each in sequences))
     assert simulation.scheduler.running == simulation.scheduler.waiting == []

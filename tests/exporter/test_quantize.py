@@ -6,30 +6,10 @@ import pytest
 
 import lensport
 from tests.support.commands import messages_of
-from tests.support.oracle import Oracle, assert_matches
+from tests.support.oracle import Oracle, assert_matches, rounded_oracle
 from tests.support.paths import open_on, tolerance_of
 
 PROMPT = "Rounded weights, the same lens."
-
-
-def round_blocks(weight, bits, size):
-    """One block at a time: its largest weight becomes the most negative integer."""
-    half = 2 ** (bits - 1)
-    for row in weight.flatten(0, -2) if weight.is_contiguous() else (row for matrix in weight for row in matrix):
-        for block in row.split(size):
-            scale = block[block.abs().argmax()] / -half
-            block.copy_((block / scale).round().clamp(-half, half - 1) * scale)
-
-
-def rounded_oracle(model, bundle, bits):
-    oracle = Oracle(model, bundle)
-    for name, weight in oracle.blocks.named_parameters():
-        if "experts" in name and weight.ndim == 3:
-            transposed = oracle.model.config.model_type == "gpt_oss"
-            round_blocks(weight.mT if transposed else weight, bits, 32 if transposed else 16)
-        elif weight.ndim == 2 and "proj" in name and "bias" not in name:
-            round_blocks(weight, bits, 16 if weight.shape[1] % 32 else 32)
-    return oracle
 
 
 @pytest.mark.parametrize(("family", "bits"), [("qwen3", 4), ("qwen3", 8), ("qwen3_5_moe", 4), ("gpt_oss", 4)])

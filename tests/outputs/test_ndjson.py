@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lensport.backend.readout import Reading
+from lensport.backend.readouts.readout import Reading
 from lensport.engine.request import EngineRequest, ResultChunk
 from lensport.outputs.ndjson import LineEncoder
 from lensport.outputs.typed import MessageBuilder

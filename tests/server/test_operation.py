@@ -14,7 +14,7 @@ import httpx2
 import pytest
 
 import lensport
-from lensport.backend.cores import usable_cores
+from lensport.backend.host import usable_cores
 from lensport.server import bodies
 from tests.support.commands import refusal, serving, wait_until
 from tests.support.hosting import FLOOD, hosting, open_stream

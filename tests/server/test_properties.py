@@ -54,6 +54,7 @@ OPTIONS = {
     "probes": st.lists(VECTOR, max_size=2),
     "stop": st.text("ab", min_size=1) | st.lists(st.text("aé", min_size=1), max_size=2),
     "top_p": st.floats(0, 1),
+    "cache_salt": st.sampled_from([None, "a", "b"]),
 }
 CHAT_OPTIONS = {
     "tools": st.lists(st.fixed_dictionaries({"name": TEXT}), max_size=2),

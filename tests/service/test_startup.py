@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 
 import lensport
-from lensport.backend import half_readout, projection
-from lensport.backend.fused_decoder import FusedDecoder
+from lensport.backend import projection
+from lensport.backend.decoders.fused import FusedDecoder
+from lensport.backend.decoders.portable import PortableDecoder
 from lensport.backend.memory import host_view
-from lensport.backend.portable_decoder import PortableDecoder
+from lensport.backend.readouts import half as half_readout
 from lensport_exporter.graphs import half_readout as half_graphs
 from lensport_exporter.layers import attention
 from lensport_exporter.validation.validator import Validator
 from tests.support import tiny
-from tests.support.commands import QUICK_FIT, attempt, messages_of, refusal
+from tests.support.commands import QUICK_FIT, attempt, messages_of, refusal, serving
 from tests.support.commands import lensport as command
+from tests.support.environments import ROOT
 from tests.support.oracle import assert_matches
 from tests.support.paths import open_on
 
@@ -74,6 +76,17 @@ def test_a_planted_fault_fails_the_replay(plant, dtype, path, bundle_of, monkeyp
     assert_falls_back(path, bundle, "off by")
 
 
+def test_a_gpu_that_is_wrong_only_for_long_chunks_fails_the_replay(bundle_of, monkeypatch):
+    bundle, run = bundle_of("qwen3", "--dtype", "bfloat16"), FusedDecoder.run
+
+    def planted(self, feeds, **options):
+        shuffled = [replace(feed, token_ids=feed.token_ids[:8] + feed.token_ids[:7:-1]) for feed in feeds]
+        return run(self, shuffled, **options)
+
+    monkeypatch.setattr(FusedDecoder, "run", planted)
+    assert_falls_back("gpu", bundle, "off by")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_missing_attention_scale_fails_the_replay(dtype, model, bundle, tmp_path, monkeypatch):
     nodes = attention._fused_nodes
@@ -118,4 +131,16 @@ def test_a_model_that_fused_attention_cannot_express_serves_on_the_portable_path
     model = tiny.save_model(tmp_path / "model", "llama", head_dim=6)
     assert "portable decoder" in command("export", model, "--out", tmp_path / "out", *QUICK_FIT).err
     with lensport.open(tmp_path / "out") as lens:
-        assert "multiple of 8" in lens._backend.service.proven.fallback
+        assert "multiple of 8" in lens._backend.service.verified.fallback
+
+
+def test_a_user_may_name_the_decoder(bundle, oracle, monkeypatch):
+    with serving(bundle, "--decoder", "portable") as server:
+        assert server.get("/v1/lens/manifest").json()["lensport"]["serving"]["path"] == "portable decoder"
+        assert_matches(oracle, server.analyze(prompt="A way out", max_new_tokens=2))
+    assert "portable" in command("verify", bundle, "--decoder", "portable").out
+    transposed_j(monkeypatch)
+    assert "the fused decoder failed" in refusal("serve", bundle, "--port", 0, "--decoder", "fused")
+    assert "of format 1" in refusal("verify", ROOT / "tests/fixtures/bundle-format-1", "--decoder", "fused")
+    with pytest.raises(lensport.LensportError, match="must be auto, fused or portable, not 'fast'"):
+        lensport.open(bundle, decoder="fast")

@@ -86,6 +86,29 @@ class Oracle:
         return torch.einsum("tosi->oi" if estimator == "future_integrated" else "toti->oi", whole).numpy() / len(whole)
 
 
+def round_blocks(weight, bits, size):
+    """One block at a time: its largest weight becomes the most negative integer."""
+    half = 2 ** (bits - 1)
+    for row in weight.flatten(0, -2) if weight.is_contiguous() else (row for matrix in weight for row in matrix):
+        for block in row.split(size):
+            scale = max(block.min(), block.max(), key=abs) / -half
+            block.copy_((block / scale).round().clamp(-half, half - 1) * scale)
+
+
+def rounded_oracle(model, bundle, bits):
+    """The model with its blocks' weights quantized."""
+    oracle = Oracle(model, bundle)
+    for name, weight in oracle.blocks.named_parameters():
+        if "experts" in name and weight.ndim == 3:
+            weight = weight.mT if oracle.model.config.model_type == "gpt_oss" else weight
+            config = oracle.model.config.get_text_config()
+            hidden = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+            round_blocks(weight, bits, 16 if hidden % 32 else 32)
+        elif weight.ndim == 2 and "proj" in name and "bias" not in name:
+            round_blocks(weight, bits, 16 if weight.shape[1] % 32 else 32)
+    return oracle
+
+
 def tokens_of(messages):
     return [message for message in messages if message["kind"] == "token"]
 

@@ -1,24 +1,24 @@
-"""Open a bundle on each of the paths that can serve it. The GPU's graphs run on the CPU, with its roundings."""
+"""Open a bundle on each of the paths that can serve it. The GPUs' graphs run on the CPU, CUDA's with its roundings."""
 
 import json
 from contextlib import ExitStack
 from unittest import mock
 
 import lensport
-from lensport.backend.loading import Loader
-from lensport_exporter.validation.emulation import EmulatingLoader
+from lensport_exporter.validation.emulation import EmulatedCuda, EmulatedWebGpu
+from tests.support.bundles import backend_of
+
+EMULATED = {"gpu": EmulatedCuda, "webgpu": EmulatedWebGpu}
 
 
 def open_on(path, bundle, **options):
-    """`path` is fused, portable or gpu."""
+    """`path` is fused, portable, gpu or webgpu."""
     with ExitStack() as stack:
-        if path == "portable":
-            stack.enter_context(mock.patch.object(Loader, "why_not_fused", lambda _: "the test says so"))
-        if path == "gpu":
-            emulating = lambda bundle, device, **_: EmulatingLoader(bundle, device)  # noqa: E731
-            stack.enter_context(mock.patch("lensport.service.startup.Loader", emulating))
-        lens = lensport.open(bundle, **options)
-    assert lens._backend.service.backend.fused == (path != "portable")
+        if path in EMULATED:
+            emulate = lambda bundle, options: (EMULATED[path](bundle, options), [])  # noqa: E731
+            stack.enter_context(mock.patch("lensport.service.startup.open_provider", emulate))
+        lens = lensport.open(bundle, decoder="portable" if path == "portable" else "auto", **options)
+    assert backend_of(lens).fused == (path != "portable")
     return lens
 
 

@@ -48,7 +48,10 @@ def test_a_chat_goes_on_from_the_answer_and_reads_only_what_is_new(page, server,
     assert requests[2]["read_from"] >= len(lens.tokenize(chat=chat[:4])) and len(requests) == 3
     expect(page.locator("#base .role")).to_have_text([*(turn["role"] for turn in chat[:-1]), "answer"])
     assert_shows(page, "base", grid)
-    assert all(line["results"] for line in downloaded(page, "lensport.ndjson")[2:-1])
+    *lines, done = downloaded(page, "lensport.ndjson")[2:]
+    assert all(line["results"] for line in lines)
+    assert done["cached_tokens"] >= len(lens.tokenize(chat=chat[:4]))
+    assert len({request["cache_salt"] for request in requests}) == 1
 
     page.get_by_role("button", name="Code").click()
     expect(page.locator("#base .caption")).to_contain_text("A prompt")

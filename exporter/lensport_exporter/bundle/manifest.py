@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from lensport.backend.decoder import EDIT_ROWS
+from lensport.backend.decoders.decoder import EDIT_ROWS
 from lensport.bundle import fingerprints, layout
 from lensport.errors import InvalidRequest
 from lensport.text.chat import Chat
@@ -75,6 +75,7 @@ def describe(
             states=decoders.states,
             fused=decoders.fused,
             unfused_reason=decoders.unfused_reason,
+            webgpu_states=decoders.webgpu_states,
             text=rules,
             unembedding_key=unembedding_key,
             lens_origin=lens.origin,

@@ -1,10 +1,9 @@
-"""A bundle's decoders: the portable one and the fused ones, over one set of weights."""
+"""A bundle's decoders: the portable one, the fused ones and WebGPU's, over one set of weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from lensport.bundle import layout
-from lensport.bundle.layout import FusedVariant
 from lensport_exporter.graphs.lowering import Lowering
 from lensport_exporter.graphs.trace import Trace
 from lensport_exporter.layers.quantization import Storage
@@ -22,6 +21,7 @@ class Decoders:
     states: list[State]
     fused: list[FusedGraphs]
     unfused_reason: str | None
+    webgpu_states: list[State]
 
 
 def portable_dtype(dtype: Precision) -> Precision:
@@ -34,20 +34,22 @@ def write_decoders(
 ) -> Decoders:
     """The weights don't depend on the lens, so files of them that are already in `folder` are kept."""
     weights, dtype = WeightStore(storage), storage.dtype
-    portable = Lowering(trace, structure, lens, weights, None, portable_dtype(dtype))
+    portable = Lowering(trace, structure, lens, weights, "rows", portable_dtype(dtype))
     if not (folder / layout.DECODER_WEIGHTS).exists():
         weights.write(folder)
     portable.graph.save(folder / layout.DECODER)
     if reason := next(filter(None, (layer.why_not_fused() for layer in structure.attention)), None):
-        return Decoders(portable.stream.states, [], reason)
+        return Decoders(portable.stream.states, [], reason, [])
     # The CPU runs float32 whatever is stored. CUDA's fused attention has only 16-bit kernels.
-    wanted: dict[Precision, list[FusedVariant]] = {"float32": ["editing"]}
-    if dtype != "float32":
-        wanted[dtype] = ["editing", "plain", "step"]
     fused = []
-    for compute, variants in wanted.items():
-        for variant in variants:
-            lowered = Lowering(trace, structure, lens, weights, variant, compute)
-            lowered.graph.save(folder / layout.fused_decoder(variant, compute))
+    precisions: list[Precision] = ["float32", dtype]
+    for compute in dict.fromkeys(precisions):
+        lowered = Lowering(trace, structure, lens, weights, "slots", compute)
+        lowered.graph.save(folder / layout.fused_decoder(compute))
         fused.append(FusedGraphs(compute, lowered.stream.states))
-    return Decoders(portable.stream.states, fused, None)
+    webgpu_states = []
+    for name in layout.WEBGPU_DECODERS if dtype == "float16" else ():
+        lowered = Lowering(trace, structure, lens, weights, "single", "float32", editing=name == layout.WEBGPU_EDITING)
+        lowered.graph.save(folder / name, weights_as_inputs=True)
+        webgpu_states = lowered.stream.states
+    return Decoders(portable.stream.states, fused, None, webgpu_states)

@@ -22,6 +22,7 @@ _SAMPLE_CANDIDATES = 16
 
 def write_half_readout(folder: Path, head: StoredHead) -> None:
     if head.dtype != "float32":
+        head = head.padded()
         _screen(head).save(folder / layout.HALF_SCREEN)
         _precise(head).save(folder / layout.HALF_PRECISE)
         _sampler(head).save(folder / layout.SAMPLER)

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from torch import Tensor, nn
 
 from lensport.bundle import layout
-from lensport.bundle.layout import FusedVariant
 from lensport_exporter.builder import MOVING, GraphBuilder, Value, is_half
 from lensport_exporter.graphs.sites import Sites
 from lensport_exporter.graphs.trace import DOMAIN, Trace
@@ -18,7 +17,7 @@ from lensport_exporter.layers.experts import experts_nodes
 from lensport_exporter.layers.linear import linear_nodes
 from lensport_exporter.layers.norm import norm_node
 from lensport_exporter.layers.recurrent import Convolution, convolution_nodes, delta_rule_nodes
-from lensport_exporter.layers.state import Stream
+from lensport_exporter.layers.state import Batching, Stream
 from lensport_exporter.layers.weights import WeightStore
 from lensport_exporter.layers.widening import as_held
 from lensport_exporter.lenses.transports import JacobianLens
@@ -35,13 +34,15 @@ class Lowering:
         structure: ModelStructure,
         lens: JacobianLens,
         weights: WeightStore,
-        variant: FusedVariant | None,
+        batching: Batching,
         dtype: Precision,
+        *,
+        editing: bool = True,
     ) -> None:
         self.graph = GraphBuilder("decoder")
-        self.stream = Stream(self.graph, variant, dtype)
+        self.stream = Stream(self.graph, batching, dtype)
         self._trace, self._structure, self._weights = trace, structure, weights
-        self._sites = Sites(self.stream, lens, structure.width)
+        self._sites = Sites(self.stream, lens, structure.width, editing=editing)
         self._values = dict(zip(trace.inputs, (self.stream.token_ids, self.stream.positions), strict=True))
         self._linears, self._norms = list(structure.linears.values()), list(structure.norms.values())
         self._experts = list(structure.experts.values())
@@ -101,7 +102,7 @@ class Lowering:
         table = self._trace.tensors.get(source) if node.op_type == "Gather" else None
         if table is not None and as_held(table).data_ptr() in self._tables:
             return [graph.Gather(self._table(source, table), self._value(node.inputs[1]), **attributes)]
-        if self.stream.variant and (shape := self._trace.packed_view(node)):
+        if self.stream.batching != "rows" and (shape := self._trace.packed_view(node)):
             return [graph.reshaped(self._value(source), shape)]
         read = self._value if node.op_type in MOVING or node.op_type == "Shape" else self._wide
         operands = [None if each is None else read(each) for each in node.inputs]

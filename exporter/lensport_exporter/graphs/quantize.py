@@ -11,7 +11,7 @@ from torch import Tensor
 from lensport.bundle.layout import SCREEN_GROUP
 from lensport_exporter.graphs.head import StoredHead
 
-_SIGMAS = 6.0
+SIGMAS = 6.0
 # Processors without VNNI add pairs of byte products in 16 bits, which larger weights would overflow.
 _WEIGHT_PEAK = 63
 _ROWS_AT_ONCE = 8192
@@ -71,8 +71,11 @@ def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
     kinds = [ordered[words[ordered]], ordered[~words[ordered]]]
     ids = torch.cat([torch.cat([kind, torch.full((-len(kind) % SCREEN_GROUP,), -1)]) for kind in kinds])
     weight, scales, norms = [], [], []
+    covariance = torch.zeros_like(basis.inward)
     for part in ids.split(_ROWS_AT_ONCE):
-        groups = transformed(part).unflatten(0, (-1, SCREEN_GROUP))
+        tokens = transformed(part)
+        covariance += tokens.T @ tokens / len(real)
+        groups = tokens.unflatten(0, (-1, SCREEN_GROUP))
         scales.append(groups.abs().amax((1, 2)).clamp(min=1e-15) / _WEIGHT_PEAK)
         norms.append(groups.norm(dim=2).amax(1))
         weight.append((groups / scales[-1][:, None, None]).round().to(torch.int8).flatten(0, 1))
@@ -81,9 +84,13 @@ def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
         "weight": torch.cat(weight).T,
         "ids": groups.int(),
         "non_words": ~words[groups[:, 0]],
-        "scales": torch.cat(scales),
+        "token_scales": torch.cat(scales).repeat_interleave(SCREEN_GROUP),
+        "fillers": torch.where(ids < 0, -torch.inf, 0.0),
+        "covariance": covariance,
         # Rounding to a step s adds a variance of s^2 / 12 to each term, in the weights and in the row.
-        "variances": torch.stack([torch.cat(scales), torch.cat(norms)]).square() * _SIGMAS**2 / 12,
+        "variances": torch.stack([torch.cat(scales), torch.cat(norms)]).square() * SIGMAS**2 / 12,
+        "inward": basis.inward[:width],
+        "inward.offset": -basis.mean[:width] @ basis.inward[:width],
         "mix": basis.outward[:width],
         "mix.offset": basis.outward[width:].sum(0),
         "mean": basis.mean[:width, None],

@@ -1,8 +1,10 @@
 """What a decoder does at its sites: apply edits, and give out residuals and, if it is the portable one, projections."""
 
+import itertools
+
 import numpy as np
 
-from lensport.backend.decoder import EDIT_ROWS
+from lensport.backend.decoders.decoder import CONSTANT, DROP, EDIT_ROWS, OWN, PUSH, TWIN, WRITE
 from lensport.bundle import layout
 from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Shape, Value
 from lensport_exporter.layers.state import Stream
@@ -13,20 +15,27 @@ _MOST_CONCATENATED = 32
 
 
 class Sites:
-    def __init__(self, stream: Stream, lens: JacobianLens, width: int) -> None:
+    def __init__(self, stream: Stream, lens: JacobianLens, width: int, *, editing: bool) -> None:
         self._graph = graph = stream.graph
-        self._lens = lens
+        self._lens, self._editing = lens, editing
         self._shape: Shape = [*stream.axes, width]
         self._residuals: list[Value] = []
-        self._project = graph.input("project", BOOL, []) if stream.variant is None else None
-        self._editing = stream.variant in (None, "editing")
-        if self._editing:
+        self._project = graph.input("project", BOOL, []) if stream.batching == "rows" else None
+        if not editing:
+            return
+        self._vectors = graph.input("edit_vectors", FLOAT, ["edits", "edit_rows", width])
+        if stream.batching == "rows":
             # A caller may leave out the last rows, which then are zeros.
-            given = graph.input("edit_vectors", FLOAT, ["edits", "edit_rows", width])
-            self._vectors = graph.Slice(graph.Concat(given, graph.Mul(given, 0.0), axis=1), [0], [EDIT_ROWS], [1])
-            self._index = graph.input("edit_index", INT64, ["rounds", len(lens.blocks), *stream.axes])
+            doubled = graph.Concat(self._vectors, graph.Mul(self._vectors, 0.0), axis=1)
+            self._vectors = graph.Slice(doubled, [0], [EDIT_ROWS], [1])
+        self._index = graph.input("edit_index", INT64, ["rounds", len(lens.blocks), *stream.axes])
+        self._rounds = graph.Squeeze(graph.Shape(self._index, end=1))
+        # A single sequence's twin has run before it, and is no row of the same run.
+        self._twin_is_given = stream.batching == "single"
+        if self._twin_is_given:
+            self._twins = graph.input("twin_residuals", FLOAT, [len(lens.blocks), *self._shape])
+        else:
             self._twins = graph.input("edit_twins", INT64, stream.axes[:1])
-            self._rounds = graph.Squeeze(graph.Shape(self._index, end=1))
 
     def visit(self, block: int, residual: Value) -> Value:
         """The block's output as the next block reads it."""
@@ -34,7 +43,8 @@ class Sites:
             return residual
         if self._editing:
             # A loop of no rounds never enters its body, so a request with no edits pays next to nothing.
-            residual = self._graph.Loop(self._rounds, None, residual, body=self._edit_round(len(self._residuals)).body)
+            body = self._edit_round(len(self._residuals)).body
+            residual, _ = self._graph.node("Loop", self._rounds, None, residual, self._index, outputs=2, body=body)
         self._residuals.append(residual)
         return residual
 
@@ -61,22 +71,29 @@ class Sites:
         return graph.Reshape(product, graph.Shape(residual))
 
     def _edit_round(self, site: int) -> GraphBuilder:
-        """`h - d * h + (A h + B twin)^T W + norm(h) u + c`, with `[A; B; W; u; c; d]` each token's chosen edit."""
+        """`h - d * h + (A h + B twin)^T W + norm(h) u + c`, with `[A; B; W; u; c; d]` each token's chosen edit.
+
+        The round's number and the loop's condition lie on the host, and a CUDA graph can't hold a copy from there.
+        So no node reads them: each round takes the first of the indices that are left, and hands on the rest.
+        """
         body, shape = self._graph.subgraph("edit"), self._shape
-        number = body.input(None, INT64, [])
+        body.input(None, INT64, [])
         going = body.input(None, BOOL, [])
         h = body.input(None, FLOAT, shape)
-        chosen = body.Gather(self._vectors, body.Gather(body.Gather(self._index, number), site))
-        own, twin, write, push, constant, drop = body.node(
-            "Split", chosen, np.array([2, 2, 2, 1, 1, 1]), outputs=6, axis=2
-        )
-        column, twin_column = body.Unsqueeze(h, [3]), body.Unsqueeze(body.Gather(h, self._twins), [3])
+        index = body.input(None, INT64, [None] * 4)
+        chosen = body.Gather(self._vectors, body.Gather(body.Gather(index, 0), site))
+        # Slices, since CUDA's Split into this many parts uploads a table of their addresses.
+        edges = itertools.pairwise((OWN, TWIN, WRITE, PUSH, CONSTANT, DROP, EDIT_ROWS))
+        own, twin, write, push, constant, drop = (body.Slice(chosen, [first], [end], [2]) for first, end in edges)
+        twin_residual = body.Gather(self._twins, site) if self._twin_is_given else body.Gather(h, self._twins)
+        column, twin_column = body.Unsqueeze(h, [3]), body.Unsqueeze(twin_residual, [3])
         amounts = body.Add(body.MatMul(own, column), body.MatMul(twin, twin_column))
         size = body.Sqrt(body.MatMul(body.Unsqueeze(h, [2]), column))
         change = body.Add(body.MatMul(body.Reshape(amounts, [0, 0, 1, 2]), write), body.Mul(size, push))
         kept = body.Sub(h, body.Mul(h, body.Squeeze(drop, [2])))
-        body.output(None, going, BOOL, [])
+        body.body.outputs.append(going)
         body.output(None, body.Add(kept, body.Squeeze(body.Add(change, constant), [2])), FLOAT, shape)
+        body.output(None, body.Slice(index, [1], [np.iinfo(np.int64).max], [0]), INT64, [None] * 4)
         return body
 
 

@@ -130,7 +130,7 @@ def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Val
         stream.state(name, ["batch", layer.key_heads, "length", width], stream.dtype)
         for name, width in zip(names, widths, strict=True)
     ]
-    build = _portable_nodes if stream.variant is None else _fused_nodes
+    build = _portable_nodes if stream.batching == "rows" else _fused_nodes
     result, *updated = build(stream, layer, [stream.graph.converted(x, stream.dtype) for x in operands], caches)
     for name, cache in zip(names, updated, strict=True):
         stream.update(name, cache)
@@ -173,7 +173,9 @@ def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches
         stream.graph.constant(np.array(layer.sinks, np.float32)), stream.dtype
     )
     # Around the sinks: rotary tables, position ids and a bias; cache scales and head norms.
-    optional = [None] * 4 + [sinks or None] + [None] * 4
+    optional: list[Value | None] = [None, None, None, None, sinks or None]
+    if stream.batching == "slots":
+        optional += [None, None, None, None, stream.counts]
     result, *updated = stream.graph.node(
         "GroupQueryAttention",
         *(stream.padded(x, count * width) for x, count in zip(operands, heads, strict=True)),
@@ -181,7 +183,6 @@ def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches
         stream.last_positions,
         stream.longest,
         *optional,
-        stream.counts,
         outputs=3,
         domain=CONTRIB,
         num_heads=layer.heads,
@@ -190,4 +191,20 @@ def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches
         softcap=float(layer.softcap or 0),
         local_window_size=layer.window or -1,
     )
+    if layer.softcap and stream.batching == "single":
+        result = _soft_capped_nodes(stream, layer, operands[0], *updated)
     return [stream.graph.reshaped(stream.packed(result, layer.heads * width), [-1, layer.heads, 1, width]), *updated]
+
+
+def _soft_capped_nodes(stream: Stream, layer: Attention, query: Value, keys: Value, values: Value) -> Value:
+    """Attention in standard operators over the updated cache, since WebGPU's own kernel ignores a soft cap."""
+    graph, width, cap = stream.graph, layer.key_width, float(layer.softcap or 0)
+    grouped = graph.reshaped(query, [-1, layer.key_heads, layer.heads // layer.key_heads, width])
+    # From here on the axes are [key heads, the queries of one key head, tokens, keys or width].
+    queries = graph.Transpose(grouped, perm=[1, 2, 0, 3])
+    scores = graph.MatMul(queries, graph.Transpose(keys, perm=[1, 0, 3, 2]))
+    capped = graph.Mul(graph.Tanh(graph.Mul(scores, layer.scale / cap)), cap)
+    allowed = graph.Squeeze(_allowed(stream, layer, keys), [1, 2])
+    weights = graph.Softmax(graph.Where(allowed, capped, float(np.finfo(np.float32).min)), axis=-1)
+    mixed = graph.MatMul(weights, graph.Transpose(values, perm=[1, 0, 2, 3]))
+    return graph.Transpose(mixed, perm=[2, 0, 1, 3])

@@ -116,14 +116,15 @@ def experts_nodes(
     """The operands and the result are those of `Experts`."""
     graph, (x, chosen, weights), activation = stream.graph, operands, layer.activation
     assert isinstance(activation, SwiGlu)
+    if stream.batching == "single" and layer.blocks(store.storage) is None:
+        return _gathered_nodes(graph, store, name, layer, operands)
     logits, total = _as_logits(graph, chosen, graph.converted(weights, "float32"), len(layer.down), k)
     inputs, blocks = [graph.converted(value, stream.dtype) for value in (x, logits)], layer.blocks(store.storage)
-    stored: list[Value | None] = []
-    for index, matrix in enumerate((layer.gate_up, layer.down)):
-        alternate = index == 0 and not layer.interleaved
-        stored += _stored(stream, store, f"{name}.{index}", matrix, alternate, blocks)
-        bias = layer.biases and layer.biases[index]
-        stored += [None] if bias is None else _stored(stream, store, f"{name}.{index}.bias", bias, alternate, None)
+    # The integers have no dtype, and stay as they are.
+    stored = [
+        graph.converted(value, stream.dtype) if value is not None and value.dtype is not None else value
+        for value in _stored_layer(graph, store, name, layer)
+    ]
     options: dict[str, Any] = {"activation_alpha": activation.alpha, "activation_beta": activation.beta, "k": k}
     options |= {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
     if activation.limit is not None:
@@ -145,11 +146,53 @@ def _as_logits(graph: GraphBuilder, chosen: Value, weights: Value, experts: int,
     return graph.ScatterElements(others, chosen, logs, axis=1), total
 
 
+def _gathered_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts, operands: list[Value]) -> Value:
+    """The experts in standard operators, since WebGPU has a kernel only for quantized ones.
+
+    Every token goes through each expert that any token of the step chose, with a weight of 0 where it did not choose
+    that one itself. So a step of one token reads only its own experts.
+    """
+    (x, chosen, weights), (experts, _, hidden), activation = operands, layer.down.shape, layer.activation
+    assert isinstance(activation, SwiGlu)
+    zeros = graph.Expand(0.0, graph.Concat(graph.Shape(chosen, end=1), [experts], axis=0))
+    routing = graph.ScatterElements(zeros, chosen, weights, axis=1)  # [tokens, experts]
+    most = graph.Min(graph.Unsqueeze(graph.Size(chosen), [0]), [experts])
+    _, used = graph.node("TopK", graph.ReduceSum(graph.Abs(routing), [0], keepdims=0), most, outputs=2)
+
+    def product(matrix: Value | None, bias: Value | None, columns: Value) -> Value:
+        """`[used, out, tokens]`"""
+        result = graph.MatMul(graph.converted(graph.Gather(matrix, used), "float32"), columns)
+        if bias is None:
+            return result
+        return graph.Add(result, graph.Unsqueeze(graph.converted(graph.Gather(bias, used), "float32"), [2]))
+
+    gate_up, gate_up_bias, down, down_bias = _stored_layer(graph, store, name, layer)
+    pairs = graph.Reshape(product(gate_up, gate_up_bias, graph.Transpose(x)), [0, hidden, 2, -1])
+    gate, up = (graph.Gather(pairs, half, axis=2) for half in (0, 1))
+    if activation.limit is not None:
+        gate, up = graph.Clip(gate, None, activation.limit), graph.Clip(up, -activation.limit, activation.limit)
+    gated = graph.Mul(gate, graph.Sigmoid(graph.Mul(gate, activation.alpha)))
+    outputs = product(down, down_bias, graph.Mul(gated, graph.Add(up, activation.beta)))
+    shares = graph.Unsqueeze(graph.Gather(graph.Transpose(routing), used), [1])
+    return graph.Transpose(graph.ReduceSum(graph.Mul(outputs, shares), [0], keepdims=0))
+
+
+def _stored_layer(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts) -> list[Value | None]:
+    """The gate and up matrix, and then the down one, each followed by its scales if it has any, and by its bias."""
+    stored: list[Value | None] = []
+    for index, matrix in enumerate((layer.gate_up, layer.down)):
+        alternate = index == 0 and not layer.interleaved
+        stored += _stored(graph, store, f"{name}.{index}", matrix, alternate, layer.blocks(store.storage))
+        bias = layer.biases and layer.biases[index]
+        stored += [None] if bias is None else _stored(graph, store, f"{name}.{index}.bias", bias, alternate, None)
+    return stored
+
+
 def _stored(
-    stream: Stream, store: WeightStore, key: str, tensor: Tensor, alternate: bool, blocks: Blocks | None
-) -> list[Value | None]:
+    graph: GraphBuilder, store: WeightStore, key: str, tensor: Tensor, alternate: bool, blocks: Blocks | None
+) -> list[Value]:
     """The tensor, or its integers and scales. With `alternate`, each expert's two halves are interleaved."""
-    graph, (*rows, inputs) = stream.graph, tensor.shape
+    *rows, inputs = tensor.shape
 
     def each_expert(convert: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
         def compute() -> Tensor:
@@ -159,9 +202,7 @@ def _stored(
         return compute
 
     if blocks is None:
-        return [
-            graph.converted(store.matrix(graph, key, tuple(tensor.shape), each_expert(Tensor.detach)), stream.dtype)
-        ]
+        return [store.matrix(graph, key, tuple(tensor.shape), each_expert(Tensor.detach))]
     packed = store.integers(graph, key, (*rows, inputs * blocks.bits // 8), each_expert(blocks.packed))
     scales = store.matrix(graph, f"{key}.scales", (*rows, inputs // blocks.size), each_expert(blocks.scales))
-    return [packed, graph.converted(scales, stream.dtype)]
+    return [packed, scales]

@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -118,19 +119,16 @@ def convolution_nodes(stream: Stream, index: int, layer: Convolution, x: Value) 
     """From and to `[tokens, channels]`."""
     graph, (channels, taps), name = stream.graph, layer.weight.shape, f"convolution.{index:03d}"
     before = stream.state(name, ["batch", channels, (taps - 1) * layer.dilation], "float32")
-    result, after = graph.node(
-        "VarlenCausalConvWithState",
-        stream.by_slot(x, [channels]),
-        layer.weight[:, None].to(torch.float32).numpy(),
-        stream.slot_offsets,
-        None if layer.bias is None else layer.bias.numpy(),
-        before,
-        outputs=2,
-        domain=CONTRIB,
-        activation="silu" if layer.silu else "none",
-        dilation=layer.dilation,
-    )
-    stream.update(name, after if stream.variant is None else graph.Where(stream.busy_slots, after, before))
+    weight, bias = layer.weight[:, None].to(torch.float32).numpy(), None if layer.bias is None else layer.bias.numpy()
+    options: dict[str, Any] = {"activation": "silu" if layer.silu else "none", "dilation": layer.dilation}
+    if stream.batching == "single":
+        inputs = (graph.Transpose(stream.padded(x, channels), perm=[0, 2, 1]), weight, bias, before)
+        result, after = graph.node("CausalConvWithState", *inputs, outputs=2, domain=CONTRIB, **options)
+        stream.update(name, after)
+        return graph.Transpose(result, perm=[0, 2, 1])
+    packed = (stream.by_slot(x, [channels]), weight, stream.slot_offsets, bias, before)
+    result, after = graph.node("VarlenCausalConvWithState", *packed, outputs=2, domain=CONTRIB, **options)
+    stream.update(name, after if stream.batching == "rows" else graph.Where(stream.busy_slots, after, before))
     return stream.by_token(result)
 
 
@@ -140,7 +138,9 @@ def delta_rule_nodes(stream: Stream, index: int, layer: DeltaRule, *operands: Va
     keys = [layer.key_heads, layer.key_width]
     shapes = (keys, keys, [heads, layer.value_width], [heads], [heads])
     query, *others = (stream.by_slot(x, shape) for x, shape in zip(operands, shapes, strict=True))
-    if stream.variant is not None:
+    if stream.batching == "single":
+        return _linear_attention_nodes(stream, name, layer, query, *others)
+    if stream.batching == "slots":
         # A token of zeros neither decays the state nor writes to it.
         masks = [stream.real_tokens] * 2 + [graph.reshaped(stream.real_tokens, [-1, 1])] * 2
         others = [graph.Where(mask, x, 0.0) for mask, x in zip(masks, others, strict=True)]
@@ -150,3 +150,27 @@ def delta_rule_nodes(stream: Stream, index: int, layer: DeltaRule, *operands: Va
     result, after = graph.node("GatedDeltaNet", *inputs, outputs=2, domain=CONTRIB, qk_l2_norm=int(layer.unit_keys))
     stream.update(name, after)
     return stream.by_token(result)
+
+
+def _linear_attention_nodes(stream: Stream, name: str, layer: DeltaRule, *operands: Value) -> Value:
+    """The delta rule for one sequence, by the operator that WebGPU has. It takes keys that are ready for use."""
+    graph, heads = stream.graph, layer.value_heads
+    *keys, value, decay, rate = operands
+    if layer.unit_keys:
+        keys = [graph.Div(x, graph.Sqrt(graph.Add(graph.ReduceSum(graph.Mul(x, x), [2]), 1e-6))) for x in keys]
+    key_head_of = np.arange(heads) // (heads // layer.key_heads)
+    result, after = graph.node(
+        "LinearAttention",
+        *(stream.padded(graph.Gather(x, key_head_of, axis=1), heads * layer.key_width) for x in keys),
+        stream.padded(value, heads * layer.value_width),
+        stream.state(name, ["batch", heads, layer.key_width, layer.value_width], "float32"),
+        stream.padded(decay, heads),
+        stream.padded(rate, heads),
+        outputs=2,
+        domain=CONTRIB,
+        q_num_heads=heads,
+        kv_num_heads=heads,
+        update_rule="gated_delta",
+    )
+    stream.update(name, after)
+    return result

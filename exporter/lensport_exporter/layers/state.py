@@ -2,24 +2,26 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Literal
 
-from lensport.bundle.layout import FusedVariant
 from lensport_exporter.builder import BOOL, INT32, INT64, KINDS, GraphBuilder, Value
 from lensport_exporter.layers.quantization import Blocks
 from lensport_schemas.manifest import State
 from lensport_schemas.recipe import Precision
 
+Batching = Literal["rows", "slots", "single"]
+
 
 class Stream:
-    """The portable decoder, whose `variant` is None, runs on `[batch, tokens]`.
+    """Products and attention are in `dtype`, and `batching` is how the decoder takes its sequences.
 
-    A fused one runs on `[tokens, 1]`: all its sequences' tokens, one after another. Its `step` variant has one token
-    for each cache slot. Products and attention are in `dtype`.
+    The portable decoder takes `rows`, as `[batch, tokens]`. The others run on `[tokens, 1]`. With `slots` those are the
+    tokens of several cache slots, one after another, and with `single`, which is for WebGPU, those of one sequence.
     """
 
-    def __init__(self, graph: GraphBuilder, variant: FusedVariant | None, dtype: Precision) -> None:
-        self.graph, self.variant, self.dtype = graph, variant, dtype
-        self.axes: list[int | str] = ["batch", "tokens"] if variant is None else ["tokens", 1]
+    def __init__(self, graph: GraphBuilder, batching: Batching, dtype: Precision) -> None:
+        self.graph, self.batching, self.dtype = graph, batching, dtype
+        self.axes: list[int | str] = ["batch", "tokens"] if batching == "rows" else ["tokens", 1]
         self.token_ids = graph.input("token_ids", INT64, self.axes)
         self.positions = graph.input("positions", INT64, self.axes)
         self.states: list[State] = []
@@ -34,18 +36,17 @@ class Stream:
         self.graph.output(state.output, value, KINDS[state.dtype], state.shape)
 
     def accuracy_level(self, blocks: Blocks) -> int:
-        """Level 4 lets a CPU round a quantized product's input too. The portable decoder is exact instead."""
-        return 4 if blocks.rounds_input and self.variant is not None else 0
+        """Level 4 lets a CPU round a quantized product's input too. The other decoders are exact instead."""
+        return 4 if blocks.rounds_input and self.batching == "slots" else 0
 
     def finish(self) -> None:
         """Declare every input that the runtime sends, whether or not this model's layers read it."""
-        if self.variant is None:
-            return
-        _ = self.counts, self.last_positions, self.longest
-        if self.variant != "step":
-            _ = self._padding, self._packing
-        if any("length" not in state.shape for state in self.states):
-            _ = self.busy_slots, self.real_tokens
+        if self.batching != "rows":
+            _ = self.last_positions, self.longest
+        if self.batching == "slots":
+            _ = self.counts, self._padding, self._packing
+            if any("length" not in state.shape for state in self.states):
+                _ = self.busy_slots, self.real_tokens
 
     @cached_property
     def starts(self) -> Value:
@@ -72,27 +73,27 @@ class Stream:
 
     def padded(self, x: Value, width: int) -> Value:
         """Packed tokens as `[slots, longest chunk, width]`."""
-        if self.variant == "step":
-            return self.graph.reshaped(x, [-1, 1, width])
+        if self.batching == "single":
+            return self.graph.reshaped(x, [1, -1, width])
         return self.graph.Gather(self.graph.reshaped(x, [-1, width]), self._padding)
 
     def packed(self, x: Value, width: int) -> Value:
         """The way back, to `[tokens, width]`."""
         rows = self.graph.reshaped(x, [-1, width])
-        return rows if self.variant == "step" else self.graph.Gather(rows, self._packing)
+        return rows if self.batching == "single" else self.graph.Gather(rows, self._packing)
 
     def by_slot(self, x: Value, shape: list[int]) -> Value:
         """Tokens `[tokens, *shape]` in order of slot, with a filler for an idle slot: the operators allow no gap."""
         rows = self.graph.reshaped(x, [-1, *shape])
-        return rows if self.variant in (None, "step") else self.graph.Gather(rows, self._slot_order)
+        return rows if self.batching != "slots" else self.graph.Gather(rows, self._slot_order)
 
     def by_token(self, x: Value) -> Value:
         """The way back."""
-        return x if self.variant in (None, "step") else self.graph.Gather(x, self._token_order)
+        return x if self.batching != "slots" else self.graph.Gather(x, self._token_order)
 
     def unflattened(self, x: Value, shape: list[int]) -> Value:
         """From `[tokens, *shape]` to the stream's own two leading axes."""
-        if self.variant is not None:
+        if self.batching != "rows":
             return self.graph.reshaped(x, [-1, 1, *shape])
         return self.graph.Reshape(x, self.graph.Concat(self.graph.Shape(self.positions), shape, axis=0))
 
@@ -100,7 +101,7 @@ class Stream:
     def slot_offsets(self) -> Value:
         """`[slots + 1]`: where each slot's tokens start in `by_slot`'s order, and where the last one's end."""
         graph = self.graph
-        if self.variant is not None:
+        if self.batching == "slots":
             return graph.input("slot_offsets", INT32, ["slot_edges"])
         length = graph.Gather(graph.Shape(self.positions), 1)
         return graph.Cast(graph.Range(0, graph.Add(graph.Size(self.positions), 1), length), to=INT32)

@@ -2,30 +2,48 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from lensport.backend.device import Device
-from lensport.backend.loading import Backend, Loader
+from lensport.backend.backend import Backend, BackendOptions
+from lensport.backend.decoders.slot_cache import FEWEST_SLOTS, CacheSize
+from lensport.backend.providers.cpu import CpuProvider
+from lensport.backend.providers.half_graphs import HalfGraphs, HalfPath, StepBudget
+from lensport.backend.providers.webgpu import SingleSequenceProvider
 from lensport.backend.session import Session
+from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport_exporter.builder import FLOAT, MOVING, Value, is_half, put_constants_first
 
 
-class EmulatingLoader(Loader):
-    """Each 16-bit operator computes in float32 and rounds its results, as a GPU's kernels do."""
+class EmulatedCuda(CpuProvider):
+    """CUDA's fast path. Each 16-bit operator computes in float32 and rounds its results, as a GPU's kernels do."""
 
-    def __init__(self, bundle: Bundle, device: Device) -> None:
-        super().__init__(bundle, device, screening=False, low_memory=True)
-        self._folder = bundle.folder
+    validated_at_export = False
+
+    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+        super().__init__(bundle, replace(options, screening=False, low_memory=True))
 
     def fused(self, slots: int, context: int) -> Backend:
-        return self.for_gpu(self.checked_half_readout(), slots, context)
+        return self.half_path(slots, context).backend()
 
-    def session(self, name: str, *, low_memory: bool = False, **options: bool) -> Session:
-        with _emulated(self._folder / name) as path:
-            return super().session(path.name, low_memory=low_memory, **options)
+    def half_path(self, slots: int, context: int) -> HalfPath:
+        budget = StepBudget.of_scale(1)
+        size = CacheSize(max(FEWEST_SLOTS, slots), context, budget.sizes.chunk)
+        return HalfPath(HalfGraphs(self, self.memory, self._emulated_session), size, budget)
+
+    def _emulated_session(self, name: str) -> Session:
+        options = self.weight_options()
+        # A readout's pool would keep the widened unembedding between runs.
+        options.enable_cpu_mem_arena = name not in layout.HALF_READOUT
+        with _emulated(self.bundle.folder / name) as path:
+            return self.session(path.name, options)
+
+
+class EmulatedWebGpu(SingleSequenceProvider, CpuProvider):
+    """WebGPU's path, whose arithmetic is float32 already."""
 
 
 @contextmanager

@@ -3,18 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
-from lensport.backend.loading import Loader, open_device
+from lensport.backend.activations import Column
+from lensport.backend.providers.cpu import CpuProvider
 from lensport.bundle.folder import Bundle
-from lensport.engine.request import EngineRequest, all_columns
-from lensport.engine.runner import ModelRunner
-from lensport.engine.scheduler import Chunk
-from lensport.engine.sequence import Sequence
-from lensport.errors import LensportError
+from lensport.engine.request import EngineRequest
+from lensport.engine.runner import ModelRunner, run_alone
+from lensport.engine.sequence import Chunk, Sequence
 from lensport_exporter.lenses.formats import read_stored
 from lensport_exporter.validation.check import check
-from lensport_exporter.validation.validator import REPLAY_SLOTS, replay_check
+from lensport_exporter.validation.validator import REPLAY_SLOTS, replay_check, validation_options
 from lensport_schemas.reports import Check
 
 _TOLERANCE = 1e-4
@@ -23,12 +21,8 @@ _TOLERANCE = 1e-4
 def further_lens_checks(bundle: Bundle, first: int) -> list[Check]:
     """The golden replay proves the residuals, and then each lens from number `first` on is held to them."""
     case = bundle.golden.cases[0]
-    loader = Loader(
-        bundle,
-        open_device(bundle, "cpu", threads=torch.get_num_threads()),
-        low_memory=not bundle.manifest.lensport.recipe.quantize,
-    )
-    load = loader.portable if loader.why_not_fused() else loader.fused
+    provider = CpuProvider(bundle, validation_options())
+    load = provider.portable if provider.why_not_fused() else provider.fused
     runner = ModelRunner(load(REPLAY_SLOTS, len(case.token_ids)), bundle)
     replay_check("golden_replay", runner, bundle, [case])
     request = EngineRequest(token_ids=case.token_ids, columns=(), keep_activations=True)
@@ -37,13 +31,12 @@ def further_lens_checks(bundle: Bundle, first: int) -> list[Check]:
 
 def _projection_check(runner: ModelRunner, request: EngineRequest) -> Check:
     bundle = runner.bundle
-    lens, everything = bundle.lenses[request.lens], all_columns(len(bundle.sites))
-    columns = tuple(column for site in lens.sites for column in everything[2 * site : 2 * site + 2])
-    (outcome,) = runner.step([Chunk(Sequence(replace(request, columns=columns), slots=(0,)), len(request.token_ids))])
+    lens = bundle.lenses[request.lens]
+    columns = tuple(Column(site, through) for site in lens.sites[:-1] for through in (request.lens, None))
+    sequence = Sequence(replace(request, columns=columns), slots=(0,))
+    ((_, output),) = run_alone(runner, [Chunk(sequence, len(request.token_ids))])
     runner.backend.decoder.release(0)
-    if isinstance(outcome, LensportError):
-        raise outcome
-    vectors, stored, errors = outcome[0].activations, read_stored(bundle.folder / lens.listed.artifact), []
+    vectors, stored, errors = output.activations, read_stored(bundle.folder / lens.listed.artifact), []
     assert vectors is not None
     for index, block in enumerate(lens.listed.blocks[:-1]):
         matrix, residuals = stored.transports[block].double().numpy(), vectors[:, 2 * index + 1]

@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lensport.backend.dense_readout import DenseReadout
 from lensport.backend.memory import HostMemory
+from lensport.backend.readouts.dense import DenseReadout
 from lensport.engine.request import EngineRequest, all_columns
-from lensport.engine.runner import ModelRunner
-from lensport.engine.scheduler import Chunk
-from lensport.engine.sequence import Sequence
-from lensport.errors import LensportError
+from lensport.engine.runner import ModelRunner, run_alone
+from lensport.engine.sequence import Chunk, Sequence
 from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation.check import check
@@ -54,10 +52,8 @@ def activations(runner: ModelRunner, sites: int, token_ids: list[int], cuts: Lis
     sequence, length, parts = Sequence(request, slots=(0,)), len(token_ids), []
     edges = {*range(0, length, runner.backend.step_sizes.chunk), length, *(cut for cut in cuts if 0 < cut < length)}
     for first, end in itertools.pairwise(sorted(edges)):
-        (outcome,) = runner.step([Chunk(sequence, end - first)])
-        if isinstance(outcome, LensportError):
-            raise outcome
-        parts.append(torch.as_tensor(outcome[0].activations))
+        ((_, output),) = run_alone(runner, [Chunk(sequence, end - first)])
+        parts.append(torch.as_tensor(output.activations))
     runner.backend.decoder.release(0)
     return torch.cat(parts).transpose(0, 1)
 

@@ -3,8 +3,9 @@
 import msgspec
 import torch
 
-from lensport.backend.device import Device
-from lensport.backend.loading import Loader, open_device
+from lensport.backend.backend import BackendOptions
+from lensport.backend.providers.cpu import CpuProvider
+from lensport.backend.providers.provider import onnx_runtime
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.engine.runner import ModelRunner
@@ -19,7 +20,7 @@ from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation import text
 from lensport_exporter.validation.check import check
-from lensport_exporter.validation.emulation import EmulatingLoader
+from lensport_exporter.validation.emulation import EmulatedCuda, EmulatedWebGpu
 from lensport_exporter.validation.fixture import with_fixture
 from lensport_exporter.validation.golden import golden_cases
 from lensport_exporter.validation.gradient import finite_difference
@@ -57,11 +58,10 @@ class Validator:
         golden = with_fixture(golden, bundle, loaded, lens, reference)
         (bundle.folder / layout.GOLDEN).write_bytes(msgspec.json.encode(golden) + b"\n")
         stage("running the CPU's graphs")
-        device = open_device(bundle, "cpu", threads=torch.get_num_threads())
-        checks += [*noise.checks, *self._cpu_checks(bundle, device, lens, noise), self._gradient]
+        checks += [*noise.checks, *self._cpu_checks(bundle, lens, noise), self._gradient]
         if bundle.manifest.lensport.fused and self._dtype != "float32":
             stage("running the GPU's graphs on the CPU")
-            checks += self._gpu_checks(bundle, device, lens, noise)
+            checks += self._gpu_checks(bundle, lens, noise)
         limitations = [*self._limitations(bundle, lens), *noise.limitations]
         if self._quantize:
             stage("comparing with the unquantized model")
@@ -72,7 +72,7 @@ class Validator:
             status="pass",
             model_revision=loaded.source.revision,
             weights_fingerprint=loaded.source.weights_fingerprint,
-            runtime_version=f"onnxruntime {device.ort.__version__}",
+            runtime_version=f"onnxruntime {onnx_runtime().__version__}",
             device="cpu",
             dtype=self._dtype,
             known_limitations=limitations,
@@ -81,11 +81,11 @@ class Validator:
         atomic.write_json(bundle.folder / layout.VALIDATION, report)
         return report
 
-    def _cpu_checks(self, bundle: Bundle, device: Device, lens: JacobianLens, noise: Noise) -> list[Check]:
+    def _cpu_checks(self, bundle: Bundle, lens: JacobianLens, noise: Noise) -> list[Check]:
         """Of the decoder that a CPU serves with, and of the portable one if that is another."""
-        reference, frugal = self.reference, Loader(bundle, device, low_memory=True)
+        reference, provider = self.reference, CpuProvider(bundle, validation_options())
         size = (REPLAY_SLOTS, len(reference.token_ids))
-        runner = ModelRunner(frugal.portable(*size), bundle)
+        runner = ModelRunner(provider.portable(*size), bundle)
         # Besides float16's, the portable decoder rounds only the inputs of 8-bit experts, which have no other kernel.
         rounds = self._dtype == "float16" or (self._quantize == "int8" and self._loaded.structure.experts)
         exact, checks = noise.stored if rounds else noise.exact, []
@@ -93,22 +93,28 @@ class Validator:
             checks.append(other_decoder_parity("portable_parity", runner, lens, reference, exact.residuals))
             checks.append(replay_check("portable_replay", runner, bundle, bundle.golden.cases[:1]))
             del runner
-            # The kernels that serve quantized weights run only on a packed copy of them.
-            runner = ModelRunner((Loader(bundle, device) if self._quantize else frugal).for_cpu(*size), bundle)
+            runner = ModelRunner(provider.fused(*size), bundle)
             exact = noise.stored if self._quantize == "int8" else noise.exact
         return [
             *decoder_parity(runner, lens, reference, exact.residuals),
-            logit_parity(runner, frugal.dense_readout(), self._loaded, lens, reference, exact.logits),
+            logit_parity(runner, provider.dense_readout(), self._loaded, lens, reference, exact.logits),
             replay_check("golden_replay", runner, bundle, bundle.golden.cases),
             *checks,
         ]
 
-    def _gpu_checks(self, bundle: Bundle, device: Device, lens: JacobianLens, noise: Noise) -> list[Check]:
-        runner = ModelRunner(EmulatingLoader(bundle, device).fused(REPLAY_SLOTS, len(self.reference.token_ids)), bundle)
-        return [
-            other_decoder_parity("gpu_graphs_parity", runner, lens, self.reference, noise.stored.residuals),
-            replay_check("gpu_graphs_replay", runner, bundle, bundle.golden.cases[:1]),
-        ]
+    def _gpu_checks(self, bundle: Bundle, lens: JacobianLens, noise: Noise) -> list[Check]:
+        """Of CUDA's graphs, and of WebGPU's if the bundle has those."""
+        paths: dict[str, type[CpuProvider]] = {"gpu_graphs": EmulatedCuda}
+        if bundle.manifest.lensport.webgpu_states:
+            paths["webgpu_graphs"] = EmulatedWebGpu
+        checks = []
+        for name, emulated in paths.items():
+            provider = emulated(bundle, validation_options())
+            runner = ModelRunner(provider.fused(REPLAY_SLOTS, len(self.reference.token_ids)), bundle)
+            checks.append(other_decoder_parity(f"{name}_parity", runner, lens, self.reference, noise.stored.residuals))
+            checks.append(replay_check(f"{name}_replay", runner, bundle, bundle.golden.cases[:1]))
+            del runner
+        return checks
 
     def _limitations(self, bundle: Bundle, lens: JacobianLens) -> list[str]:
         structure, length = self._loaded.structure, len(self.reference.token_ids)
@@ -133,6 +139,11 @@ class Validator:
         if reason := bundle.manifest.lensport.unfused_reason:
             found.append(f"Only the slower, portable decoder serves this model: {reason}.")
         return found
+
+
+def validation_options() -> BackendOptions:
+    """Export holds the model too, so the runtime keeps no copy of a weight."""
+    return BackendOptions(threads=torch.get_num_threads(), low_memory=True)
 
 
 def replay_check(name: str, runner: ModelRunner, bundle: Bundle, cases: list[GoldenCase]) -> Check:

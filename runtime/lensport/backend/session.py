@@ -1,8 +1,6 @@
-"""One ONNX graph, run over buffers that stay where they are, and on CUDA replayed as a CUDA graph."""
+"""One ONNX graph, run over buffers that stay where they are."""
 
-import itertools
-import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +8,11 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import Buffer
 from lensport.bundle.tensors import BFLOAT16
-from lensport.errors import first_line
 
 Inputs = Mapping[str, Buffer | NDArray[Any]]
+Outputs = Mapping[str, Buffer]
+# Runs again what was captured, over the same buffers.
+Replay = Callable[[], None]
 # ONNX's numbers for them.
 ELEMENT_TYPES = {
     np.dtype(np.float32): 1,
@@ -25,17 +25,13 @@ ELEMENT_TYPES = {
     np.dtype(np.float64): 11,
     BFLOAT16: 16,
 }
-# ONNX Runtime never frees a captured graph, so shapes past this many run as ordinary calls.
-_MOST_CAPTURES = 128
-
-log = logging.getLogger("lensport")
 
 
 class Call:
     """A graph with its inputs and outputs bound. An array is an input on the host."""
 
-    def __init__(self, session: Any, place: tuple[str, int], options: Any) -> None:
-        self._session, self._place, self._options = session, place, options
+    def __init__(self, session: Any, place: tuple[str, int]) -> None:
+        self._session, self._place = session, place
         self._binding = session.io_binding()
         self._kept: dict[str, object] = {}
 
@@ -50,8 +46,9 @@ class Call:
         self._kept |= {**inputs, **outputs}
         return self
 
-    def run(self) -> None:
-        self._session.run_with_iobinding(self._binding, self._options)
+    def run(self, options: Any = None) -> None:
+        """`options` are ONNX Runtime's `RunOptions`."""
+        self._session.run_with_iobinding(self._binding, options)
 
     def fetch(self, names: Sequence[str], buffers: Mapping[str, Buffer] = {}) -> list[NDArray[Any]]:
         """Run, and give the outputs `names` on the host. Other outputs go to `buffers`."""
@@ -62,46 +59,45 @@ class Call:
 
 
 class Session:
-    """With `captures`, the session was made for CUDA graphs. Use it from one thread, to which they belong."""
+    """An ONNX Runtime session whose buffers lie in `place`, a device's type and number.
 
-    def __init__(self, ort: Any, session: Any, place: tuple[str, int], *, captures: bool, kept: object) -> None:
-        self._ort, self._session, self._place, self._captures, self._kept = ort, session, place, captures, kept
-        self._ordinary = ort.RunOptions()
-        if captures:
-            self._ordinary.add_run_config_entry("gpu_graph_id", "-1")
-        self._graph_ids = itertools.count(1)
-        self._replays: dict[Hashable, Call] = {}
+    `record` turns a bound call into its replay. On CUDA that captures a CUDA graph, and elsewhere it only saves the
+    binding. `kept` is whatever must live as long as the session, such as the weights that it shares.
+    """
+
+    def __init__(
+        self,
+        session: Any,
+        place: tuple[str, int] = ("cpu", 0),
+        *,
+        record: Callable[[Call], Replay] = lambda call: call.run,
+        kept: object = None,
+    ) -> None:
+        self._session, self._place = session, place
+        self._record, self._kept = record, kept
+        self._replays: dict[Hashable, Replay] = {}
 
     def call(self) -> Call:
-        return Call(self._session, self._place, self._ordinary)
+        return Call(self._session, self._place)
 
-    def capture(self, inputs: Inputs, outputs: Mapping[str, Buffer]) -> Call:
-        """A call that replays a CUDA graph, and returns without waiting for it.
+    def capture(self, inputs: Inputs, outputs: Outputs) -> Replay:
+        """Prepare the replay of these very shapes and addresses. Inputs on the host become its constants.
 
-        Capturing runs the graph several times over what the buffers now hold. Host inputs become constants.
+        Capturing may run the graph several times, over what the buffers now hold.
         """
-        options = self._ordinary
-        if self._captures:
-            options = self._ort.RunOptions()
-            options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
-            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        call = Call(self._session, self._place, options).bind(inputs, outputs)
-        call.run()
-        return call
+        key = _key_of(inputs, outputs)
+        if key not in self._replays:
+            self._replays[key] = self._record(self.call().bind(inputs, outputs))
+        return self._replays[key]
 
-    def run(self, inputs: Inputs, outputs: Mapping[str, Buffer], *, replay: bool) -> None:
-        """For a graph with no state. With `replay`, each new set of shapes and addresses is captured."""
-        if replay:
-            values = (*inputs.values(), *outputs.values())
-            key = tuple(value if isinstance(value, Buffer) else value.tobytes() for value in values)
-            if key in self._replays:
-                self._replays[key].run()
-                return
-            if len(self._replays) < _MOST_CAPTURES:
-                try:
-                    self._replays[key] = self.capture(inputs, outputs)
-                    return
-                except Exception as error:  # ONNX Runtime's exceptions share no base class.
-                    log.warning("a CUDA graph was not captured, so its shape runs slower: %s", first_line(error))
-                    self._replays[key] = self.call().bind(inputs, outputs)
-        self.call().bind(inputs, outputs).run()
+    def run(self, inputs: Inputs, outputs: Outputs) -> None:
+        """Replay what was captured for these buffers, if anything was. Nothing is ever captured here."""
+        if replay := self._replays.get(_key_of(inputs, outputs)):
+            replay()
+        else:
+            self.call().bind(inputs, outputs).run()
+
+
+def _key_of(inputs: Inputs, outputs: Outputs) -> Hashable:
+    values = (*inputs.values(), *outputs.values())
+    return tuple(value if isinstance(value, Buffer) else value.tobytes() for value in values)

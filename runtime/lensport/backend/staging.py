@@ -12,7 +12,7 @@ from lensport.backend.memory import Memory
 Spec = tuple[np.dtype[Any], tuple[int, ...]]
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 256
-_FIRST_SIZE = 2**20
+_USUAL_SIZE = 2**20
 
 
 class Staging:
@@ -20,15 +20,19 @@ class Staging:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._block = memory.zeros((_FIRST_SIZE,), _BYTE)
+        self._block = self._usual_block = self._large_block = memory.zeros((_USUAL_SIZE,), _BYTE)
         self._used = 0
         self._uploaded = b""
 
     def reserve(self, specs: Mapping[str, Spec]) -> dict[str, Buffer]:
         sizes = [round_up(self._block.part(0, *spec).nbytes, _ALIGNMENT) for spec in specs.values()]
         self._used = sum(sizes)
-        if self._used > self._block.nbytes:
-            self._block, self._uploaded = self._memory.zeros((power_of_two(self._used),), _BYTE), b""
+        if self._used > self._large_block.nbytes:
+            self._large_block = self._memory.zeros((power_of_two(self._used),), _BYTE)
+        # Captured graphs point into the usual block, so small tensors go back to it after large ones.
+        block = self._usual_block if self._used <= _USUAL_SIZE else self._large_block
+        if block is not self._block:
+            self._block, self._uploaded = block, b""
         buffers, offset = {}, 0
         for (name, spec), size in zip(specs.items(), sizes, strict=True):
             buffers[name] = self._block.part(offset, *spec)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import msgspec
+from numpy.typing import NDArray
 
 from lensport.bundle import fingerprints, layout
 from lensport.bundle.held import HeldFiles
@@ -47,10 +49,22 @@ class Bundle:
     def embeddings(self) -> TensorFile:
         return self._tensors(layout.EMBEDDINGS)
 
+    @property
+    def unembedding(self) -> NDArray[Any]:
+        """`[vocabulary, width]` as it is stored, without the rows of zeros that pad it in a 16-bit bundle."""
+        build = self.manifest.lensport
+        return self.embeddings[build.unembedding_key][: build.text.embedding_rows]
+
     @cached_property
     def decoder_weights(self) -> list[TensorFile]:
         names = [name for name in self.manifest.lensport.files if re.fullmatch(r"decoder.*\.safetensors", name)]
         return [self._tensors(name) for name in names]
+
+    @property
+    def quantized_experts(self) -> list[str]:
+        """The names of the experts' integer weights. Each has its scales under the same name with `.scales` added."""
+        names = [name for file in self.decoder_weights for name in file.extents]
+        return [name for name in names if name.startswith(layout.EXPERTS_PREFIX) and f"{name}.scales" in names]
 
     @cached_property
     def lenses(self) -> list[BundleLens]:

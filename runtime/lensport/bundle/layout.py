@@ -1,19 +1,19 @@
 """The names of a bundle's files, and of the tensors that the runtime reads from them."""
 
-from typing import Literal
-
-FusedVariant = Literal["editing", "plain", "step"]
-
 MANIFEST = "lens-manifest.json"
 DIGEST = "lens-manifest.sha256"
 
 DECODER = "decoder.onnx"
 READOUT = "readout.onnx"
 SCREEN = "screen.onnx"
+NORMALIZING_SCREEN = "screen-normalizing.onnx"
 RESIZE = "resize.onnx"
 SCORES = "scores.onnx"
 PROJECTION = "projection.onnx"
 HALF_READOUT = HALF_SCREEN, HALF_PRECISE, SAMPLER = "half-screen.onnx", "half-precise.onnx", "sampler.onnx"
+WEBGPU_DECODERS = WEBGPU_PLAIN, WEBGPU_EDITING = "webgpu-plain.onnx", "webgpu-editing.onnx"
+WEBGPU_READOUT = "webgpu-readout.onnx"
+WEBGPU_RESIZE = "webgpu-resize.onnx"
 
 DECODER_WEIGHTS = "decoder.safetensors"
 EMBEDDINGS = "embeddings.safetensors"
@@ -51,9 +51,14 @@ def lens_folder(number: int) -> str:
     return f"lenses/{number:03d}"
 
 
-def fused_decoder(variant: FusedVariant, dtype: str) -> str:
+def fused_decoder(dtype: str) -> str:
     """`dtype` is that of its products."""
-    return f"fused-{variant}.{dtype}.onnx"
+    return f"fused-editing.{dtype}.onnx"
+
+
+def unpadded_key(key: str) -> str:
+    """A graph's name for the real tokens' rows of a matrix that is stored with rows of zeros after them."""
+    return f"{key}.unpadded"
 
 
 def transport_key(site: int) -> str:

@@ -13,8 +13,10 @@ import lensport
 from lensport.bundle.sites import blocks_of, parse_blocks
 from lensport.cli.options import (
     ChatOption,
+    DecoderOption,
     DeviceIdOption,
     LensOption,
+    LowMemoryOption,
     ModesOption,
     PromptArgument,
     ProviderOption,
@@ -86,6 +88,8 @@ def analyze(
     provider: ProviderOption = "auto",
     device_id: DeviceIdOption = 0,
     threads: ThreadsOption = None,
+    decoder: DecoderOption = "auto",
+    low_memory: LowMemoryOption = None,
 ) -> None:
     """Show what each layer holds at each token of a prompt."""
     given = input_of(prompt, chat, system, transcript)
@@ -96,7 +100,9 @@ def analyze(
         raise InvalidRequest("give --edit-sites once, such as 4,8-11; it is for all the edits")
     if bool(edits) != bool(edit_sites) or (edit_positions and not edits):
         raise InvalidRequest("--edit-sites goes together with --steer, --ablate or --swap, as --edit-positions does")
-    with lensport.open(source, provider=provider, device_id=device_id, threads=threads) as lens:
+    with lensport.open(
+        source, provider=provider, device_id=device_id, threads=threads, decoder=decoder, low_memory=low_memory
+    ) as lens:
         pins = [_token_id(lens, text) for text in pin or []]
         for edit in edits:
             edit |= {key: _token_id(lens, edit[key]) for key in edit if key.endswith("token_id")}

@@ -6,15 +6,24 @@ from typing import Annotated
 
 import typer
 
-from lensport.backend.device import Device
-from lensport.backend.loading import Loader, open_device
-from lensport.bundle.folder import Bundle, open_bundle
-from lensport.cli.options import BundleArgument, DeviceIdOption, ProviderOption, ThreadsOption
+from lensport.backend.backend import BackendOptions
+from lensport.backend.providers.provider import Provider
+from lensport.backend.providers.selection import open_provider
+from lensport.bundle.folder import open_bundle
+from lensport.cli.options import (
+    BundleArgument,
+    DecoderOption,
+    DeviceIdOption,
+    LowMemoryOption,
+    ProviderOption,
+    ThreadsOption,
+)
 from lensport.client.conformance import Verdict, check_server
 from lensport.client.remote import Remote
 from lensport.engine.runner import ModelRunner
-from lensport.service.replay import replay
-from lensport.terminal import printable
+from lensport.service.replay import Replayed, edit_fault, replay, replay_whole
+from lensport.service.startup import why_portable
+from lensport.terminal import note, printable
 
 _SLOTS = 5
 
@@ -24,24 +33,38 @@ def verify(
     provider: ProviderOption = "auto",
     device_id: DeviceIdOption = 0,
     threads: ThreadsOption = None,
+    decoder: DecoderOption = "auto",
+    low_memory: LowMemoryOption = None,
 ) -> None:
     """Check a bundle's hashes, and replay PyTorch's golden values on this machine."""
-    opened = open_bundle(bundle)
-    _report(_verdicts(opened, open_device(opened, provider, device_id=device_id, threads=threads)))
+    options = BackendOptions(
+        provider=provider, decoder=decoder, device_id=device_id, threads=threads, low_memory=low_memory
+    )
+    chosen, passed_over = open_provider(open_bundle(bundle), options)
+    for reason in passed_over:
+        note(f"Warning: {reason}")
+    _report(_verdicts(chosen))
 
 
-def _verdicts(bundle: Bundle, device: Device) -> Iterator[Verdict]:
+def _verdicts(provider: Provider) -> Iterator[Verdict]:
     """Of the fast path where the bundle has one. It is not replaced if it fails, as it would be in a server."""
+    bundle, golden = provider.bundle, provider.bundle.golden
     yield Verdict("hashes", True, f"{len(bundle.manifest.lensport.files)} files, digest {bundle.digest}")
-    loader, golden = Loader(bundle, device), bundle.golden
     context = max(len(case.token_ids) for case in golden.cases)
-    backend = loader.portable(_SLOTS, context) if loader.why_not_fused() else loader.fused(_SLOTS, context)
-    runner, where = ModelRunner(backend, bundle), f"{device.provider}, {'fused' if backend.fused else 'portable'}"
+    backend = provider.portable(_SLOTS, context) if why_portable(provider) else provider.fused(_SLOTS, context)
+    runner = ModelRunner(backend, bundle)
+    where = f"{provider.execution_provider}, {'fused' if backend.fused else 'portable'}"
+
+    def verdict(result: Replayed) -> Verdict:
+        fault = result.fault(golden)
+        found = fault or f"error {result.error:.2g}, tolerance {golden.tolerance:g}"
+        return Verdict("replay", fault is None, f"{result.name} on {where}: {found}")
+
     for case in golden.cases:
-        for result in replay(runner, bundle, case, backend.cache_size.slots):
-            fault = result.fault(golden)
-            found = fault or f"error {result.error:.2g}, tolerance {golden.tolerance:g}"
-            yield Verdict("replay", fault is None, f"{result.name} on {where}: {found}")
+        yield from map(verdict, replay(runner, bundle, case, backend.cache_size.slots))
+    yield verdict(replay_whole(runner, bundle, golden.cases[-1]))
+    if fault := edit_fault(runner):
+        yield Verdict("edits", False, f"on {where}: {fault}")
 
 
 def check(

@@ -32,6 +32,8 @@ def compare(
     provider: options.ProviderOption = "auto",
     device_id: options.DeviceIdOption = 0,
     threads: options.ThreadsOption = None,
+    decoder: options.DecoderOption = "auto",
+    low_memory: options.LowMemoryOption = None,
 ) -> None:
     """Read one prompt with two lenses or two checkpoints, and show where they differ."""
     given, named = options.input_of(prompt, chat, system, transcript), [_split(first), _split(second)]
@@ -42,7 +44,15 @@ def compare(
         def opened(source: str) -> lensport.Lens:
             # Two models may share a GPU, so neither takes all its memory for a long cache.
             return stack.enter_context(
-                lensport.open(source, provider=provider, device_id=device_id, threads=threads, max_running=2)
+                lensport.open(
+                    source,
+                    provider=provider,
+                    device_id=device_id,
+                    threads=threads,
+                    decoder=decoder,
+                    low_memory=low_memory,
+                    max_running=2,
+                )
             )
 
         sides = [comparison.Side(opened(source or named[0][0]), name) for source, name in named]

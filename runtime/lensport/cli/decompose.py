@@ -24,10 +24,14 @@ def decompose(
     provider: options.ProviderOption = "auto",
     device_id: options.DeviceIdOption = 0,
     threads: options.ThreadsOption = None,
+    decoder: options.DecoderOption = "auto",
+    low_memory: options.LowMemoryOption = None,
 ) -> None:
     """Write one residual as a few tokens' directions, with weights."""
     given = options.input_of(prompt, chat, system, transcript)
-    with lensport.open(source, provider=provider, device_id=device_id, threads=threads) as lens:
+    with lensport.open(
+        source, provider=provider, device_id=device_id, threads=threads, decoder=decoder, low_memory=low_memory
+    ) as lens:
         found = lens.decompose(site=site, position=position, k=k, lens=lens_name, **given)
     if as_json:
         print(encode(found).decode(), end="")

@@ -8,7 +8,9 @@ import typer
 
 import lensport
 from lensport.cli.options import (
+    DecoderOption,
     DeviceIdOption,
+    LowMemoryOption,
     ProviderOption,
     SourceArgument,
     ThreadsOption,
@@ -29,11 +31,21 @@ def evaluate(
     provider: ProviderOption = "auto",
     device_id: DeviceIdOption = 0,
     threads: ThreadsOption = None,
+    decoder: DecoderOption = "auto",
+    low_memory: LowMemoryOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each set.")] = False,
 ) -> None:
     """Measure pass@1, 10 and 100 of each of a bundle's lenses, beside the logit lens."""
     read, scored = [read_set(path) for path in sets], 0
-    with lensport.open(source, provider=provider, device_id=device_id, threads=threads, screening=False) as lens:
+    with lensport.open(
+        source,
+        provider=provider,
+        device_id=device_id,
+        threads=threads,
+        decoder=decoder,
+        low_memory=low_memory,
+        screening=False,
+    ) as lens:
         evaluator = evaluation.Evaluator(lens, words_only=words)
         if evaluator.sites != lens.sites:
             note(f"Scoring the {len(evaluator.sites)} of {len(lens.sites)} sites that every lens has")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lensport.backend.device import Provider
+from lensport.backend.backend import DecoderName, ProviderName
 from lensport.datasets.tables import CHAT_FIELDS
 from lensport.errors import InvalidRequest, first_line
 from lensport.terminal import note
@@ -29,8 +29,20 @@ LensOption = Annotated[str | None, typer.Option("--lens", help="One of the bundl
 WordsOption = Annotated[bool, typer.Option("--filter-non-word-tokens", "--words", help="Rank only word tokens.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ProviderOption = Annotated[
-    Provider,
-    typer.Option(envvar="LENSPORT_PROVIDER", help="auto takes CUDA where it works; cuda never falls back."),
+    ProviderName,
+    typer.Option(envvar="LENSPORT_PROVIDER", help="auto takes the first that works of CUDA, WebGPU and the CPU."),
+]
+DecoderOption = Annotated[
+    DecoderName,
+    typer.Option(envvar="LENSPORT_DECODER", help="auto takes the fused decoder, or else the slower portable one."),
+]
+LowMemoryOption = Annotated[
+    bool | None,
+    typer.Option(
+        envvar="LENSPORT_LOW_MEMORY",
+        help="On the CPU, keep 16-bit weights as they are, which is slower.",
+        show_default="if memory is short",
+    ),
 ]
 DeviceIdOption = Annotated[int, typer.Option(envvar="LENSPORT_DEVICE_ID", min=0, help="Which GPU, numbered from 0.")]
 ThreadsOption = Annotated[

@@ -69,6 +69,8 @@ def scan(
     provider: options.ProviderOption = "auto",
     device_id: options.DeviceIdOption = 0,
     threads: options.ThreadsOption = None,
+    decoder: options.DecoderOption = "auto",
+    low_memory: options.LowMemoryOption = None,
 ) -> None:
     """Find where concepts show in a dataset, and write the hits and each record's best rank as Parquet."""
     arrow()
@@ -84,13 +86,15 @@ def scan(
         fields={"sites": None if sites is None else parse_blocks(sites), "modes": modes, "lens": lens_name},
     )
     opening: dict[str, Any] = {"provider": provider, "device_id": device_id, "threads": threads}
+    # A scan's numbers are exact, and no record goes on from another.
+    opening |= {"decoder": decoder, "low_memory": low_memory, "screening": False, "prefix_cache": False}
     if ray is None:
-        with lensport.open(source, screening=False, **opening) as lens:
+        with lensport.open(source, **opening) as lens:
             search, digest = plan(lens)
             summary = scanning.scan(dataset, total, search, digest, partial(scanning.read_here, lens, search), out)
     else:
         place = str(Path(source).resolve()) if Path(source).is_dir() else source
-        opening |= {"screening": False, "token": os.environ.get("LENSPORT_TOKEN")}
+        opening |= {"token": os.environ.get("LENSPORT_TOKEN")}
         with cluster.connected(ray, place, opening, workers) as engines:
             search, digest = engines.run(plan)
             engines.options["digest"] = digest

@@ -56,16 +56,14 @@ serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _
 
 
 def _announce(app: App, url: str) -> None:
-    bundle, backend, proven = app.service.bundle, app.service.backend, app.service.proven
-    model, device = bundle.manifest.model, backend.device
-    if device.fallback_reason:
-        note(f"Warning: not using CUDA: {device.fallback_reason}")
+    bundle, backend, verified = app.service.bundle, app.service.backend, app.service.verified
+    model, provider = bundle.manifest.model, verified.provider
+    for reason in verified.passed_over:
+        note(f"Warning: {reason}")
     note(f"Model {model.repo_id} at {model.revision}, bundle {bundle.digest}")
-    details = (
-        f", {device.threads} threads, screening {'on' if backend.screening else 'off'}" if device.name == "cpu" else ""
-    )
-    note(f"Provider {device.provider}{details}; golden values replayed within {proven.replay_error:.1g}")
-    note(f"Fast path: {backend.path}" if backend.fused else f"Portable decoder, since {proven.fallback}")
+    replayed = f"golden values replayed within {verified.replay_error:.1g}"
+    note(f"Provider {provider.execution_provider}, {provider.details}; {replayed}")
+    note(f"Fast path: {backend.path}" if backend.fused else f"Portable decoder, since {verified.fallback}")
     header = ' -H "Authorization: Bearer $LENSPORT_TOKEN"' if app.access.required else ""
     print(f"Serving on {url} (open it for the viewer). Try:")
     print(f"  curl -N{header} {url}/v1/lens/analyze -d '{json.dumps(_EXAMPLE)}'", flush=True)

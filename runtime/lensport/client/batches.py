@@ -7,25 +7,31 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from lensport.errors import Busy
+from lensport.errors import LensportError, Unavailable, Unreachable
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-_SECONDS_BETWEEN_TRIES = (0.1, 0.2, 0.5, 1, 2, *[5] * 60)
+# Seconds between tries. A server that says it is full is worth five minutes, and any other failure a few seconds.
+_BRIEF_PAUSES = (0.1, 0.2, 0.5, 1, 2)
+_LONG_PAUSES = (*_BRIEF_PAUSES, *[5] * 60)
 # So many times the threads, so that one long item at the head does not leave the others idle.
 _WINDOW = 4
 
 
 def in_order(ask: Callable[[Item], Answer], items: Iterable[Item], threads: int) -> Iterator[Answer]:
-    """A server that is full is asked again, for about five minutes."""
+    """An item whose error is transient is asked again."""
 
     def patiently(item: Item) -> Answer:
-        for seconds in _SECONDS_BETWEEN_TRIES:
+        tries = 0
+        while True:
             try:
                 return ask(item)
-            except Busy:
-                time.sleep(seconds)
-        return ask(item)
+            except LensportError as error:
+                pauses = _pauses_after(error)
+                if tries >= len(pauses):
+                    raise
+            time.sleep(pauses[tries])
+            tries += 1
 
     pool, items = ThreadPoolExecutor(threads, "lensport-batch"), iter(items)
     window: deque[Future[Answer]] = deque()
@@ -39,3 +45,9 @@ def in_order(ask: Callable[[Item], Answer], items: Iterable[Item], threads: int)
             yield window.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _pauses_after(error: LensportError) -> tuple[float, ...]:
+    if error.fault != "transient":
+        return ()
+    return _LONG_PAUSES if isinstance(error, Unavailable) and not isinstance(error, Unreachable) else _BRIEF_PAUSES

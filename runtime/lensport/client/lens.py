@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.device import Provider
+from lensport.backend.backend import DecoderName, ProviderName
 from lensport.bundle.folder import open_bundle
 from lensport.bundle.sites import Site, Sites
 from lensport.client.analysis import Analysis
@@ -103,6 +103,7 @@ class Lens:
         probes: Array | None = None,
         stop: str | Sequence[str] | None = None,
         top_p: float | None = None,
+        cache_salt: str | None = None,
     ) -> Analysis:
         """Read a prompt and generate. The arguments are the protocol's request fields."""
         body = self._body(**{name: value for name, value in locals().items() if name != "self"})
@@ -198,18 +199,21 @@ def open(
     revision: str | None = None,
     digest: str | None = None,
     token: str | None = None,
-    provider: Provider = "auto",
+    provider: ProviderName = "auto",
     threads: int | None = None,
     screening: bool = True,
     device_id: int = 0,
     max_context: int | None = None,
     max_running: int = 64,
+    decoder: DecoderName = "auto",
+    low_memory: bool | None = None,
+    prefix_cache: bool = True,
 ) -> Lens:
     """Open a bundle's folder, a Hub `repo@revision`, or a server's URL.
 
     `revision` (the model's commit) and `digest` refuse any other bundle. `token`, or else `LENSPORT_TOKEN`,
-    is for a server. The other options are for a bundle. On a GPU, a `max_context` below the model's own leaves
-    room for more requests at once, of which `max_running` share a step.
+    is for a server. The other options are for a bundle, and are those of `lensport serve`. On a GPU, a `max_context`
+    below the model's own leaves room for more requests at once, of which `max_running` share a step.
     """
     if not str(source).startswith(("http://", "https://")):
         if max_running < 1:
@@ -217,7 +221,14 @@ def open(
         bundle = open_bundle(source, revision=revision, digest=digest)
         limits = NO_LIMITS if max_context is None else replace(NO_LIMITS, max_context=max_context)
         options = EngineOptions(
-            provider=provider, device_id=device_id, threads=threads, screening=screening, max_running=max_running
+            provider=provider,
+            device_id=device_id,
+            threads=threads,
+            screening=screening,
+            max_running=max_running,
+            decoder=decoder,
+            low_memory=low_memory,
+            prefix_cache=prefix_cache,
         )
         service = start_service(bundle, limits, options)
         for warning in service.warnings:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from lensport.backend.readout import concatenated
+from lensport.backend.readouts.readout import concatenated
 from lensport.bundle.lenses import listed_lenses
 from lensport.client.analysis import StreamMessage
 from lensport.client.ranks import Ranks

@@ -11,7 +11,7 @@ import numpy as np
 
 from lensport.client.analysis import StreamMessage
 from lensport.client.ranks import Ranks
-from lensport.errors import Busy, LensportError, Unavailable, brief, error_of, first_line
+from lensport.errors import LensportError, Unreachable, brief, error_of, first_line
 from lensport.outputs.tensors import decode_vectors
 from lensport.service.vectors import Vectors
 from lensport_schemas import routes
@@ -19,6 +19,8 @@ from lensport_schemas.messages import Decomposition, Direction, Done, Error, Mes
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
+# What a proxy answers while the server behind it is busy, starting or down.
+_GATEWAY_STATUSES = (408, 429, 502, 503, 504)
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -39,7 +41,7 @@ class Remote:
             with self._client.stream(method, self.url + path, content=body, headers=headers) as response:
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise Unavailable(f"no answer from {self.url}: {first_line(error)}") from error
+            raise Unreachable(f"no answer from {self.url}: {first_line(error)}") from error
 
     def json(self, path: str, body: bytes | None = None, kind: Any = dict) -> Any:
         with self.request(path, body) as response:
@@ -98,10 +100,9 @@ class Remote:
             try:
                 refusal = msgspec.json.decode(response.read(), type=Error)
             except ValueError:
-                raise LensportError(f"{response.url} answered {response.status_code}: {brief(response.text)}") from None
-            if "Retry-After" in response.headers:
-                raise Busy(refusal.message)
-            raise error_of(refusal.code, refusal.message)
+                kind = Unreachable if response.status_code in _GATEWAY_STATUSES else LensportError
+                raise kind(f"{response.url} answered {response.status_code}: {brief(response.text)}") from None
+            raise error_of(refusal)
 
 
 def split_lines(response: httpx2.Response) -> Iterator[bytes]:
@@ -122,7 +123,7 @@ def _decode(lines: Iterator[bytes]) -> Iterator[StreamMessage]:
         except ValueError as error:
             raise LensportError(f"the server sent a line that is not the protocol's: {error}") from error
         if isinstance(message, Error):
-            raise error_of(message.code, message.message)
+            raise error_of(message)
         yield message
     if not isinstance(message, Done):
-        raise Unavailable("the stream ended before its `done` line")
+        raise Unreachable("the stream ended before its `done` line")

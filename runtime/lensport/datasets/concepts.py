@@ -11,7 +11,7 @@ import numpy as np
 from lensport.client.lens import Lens, backend_of
 from lensport.client.ranks import Ranks
 from lensport.datasets.records import Record
-from lensport.errors import BadBundle, InvalidRequest, LensportError, Unauthorized, Unavailable, brief
+from lensport.errors import InvalidRequest, LensportError, brief
 from lensport_schemas.requests import Mode
 
 HIT_COLUMNS = {
@@ -75,14 +75,14 @@ def spellings_of(lens: Lens, word: str) -> list[int]:
 
 
 def read_record(lens: Lens, search: Search, record: Record) -> Findings:
-    """What is wrong with the record becomes its row. What is wrong with the bundle or the server is raised."""
+    """What is wrong with the record becomes its row. Any other error is raised."""
     try:
         if record.fault:
             raise InvalidRequest(record.fault)
         return _findings(search, record.number, *_read(lens, search, record))
-    except (Unavailable, Unauthorized, BadBundle):
-        raise
     except LensportError as error:
+        if error.fault != "request":
+            raise
         reason = str(error).encode(errors="backslashreplace").decode()
         return Findings(record.number, [], [(record.number, *[None] * (len(RECORD_COLUMNS) - 2), reason)])
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.decoder import CONSTANT, DROP, EDIT_ROWS, OWN, PUSH, TWIN, WRITE, Edit
+from lensport.backend.decoders.decoder import CONSTANT, DROP, EDIT_ROWS, OWN, PUSH, TWIN, WRITE, Edit
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.bundle.lenses import BundleLens
@@ -23,7 +23,7 @@ def edit_of(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: 
 
 def direction(bundle: Bundle, lens: BundleLens, site: int, token_id: int) -> NDArray[np.float64]:
     """`J^T (w - mean of w)` at unit length."""
-    row = bundle.embeddings[bundle.manifest.lensport.unembedding_key][token_id]
+    row = bundle.unembedding[token_id]
     centered = widened(row) - bundle.embeddings[layout.UNEMBEDDING_MEAN_KEY]
     # einsum stays on this thread, where BLAS would start a pool that competes with the engine's.
     return _unit(np.einsum("i,ij->j", centered, lens.matrix(site)), f"token {token_id} at {bundle.sites[site]}")

@@ -6,40 +6,44 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
+from lensport.backend.providers.provider import Provider
 from lensport.engine.job import Job
 from lensport.engine.request import EngineRequest, ResultChunk
-from lensport.engine.runner import ModelRunner
-from lensport.engine.scheduler import Chunk, Scheduler
-from lensport.engine.sequence import Sequence
-from lensport.errors import BadBundle, LensportError, Unavailable, first_line
+from lensport.engine.runner import ModelRunner, Outcome
+from lensport.engine.scheduler import Scheduler
+from lensport.engine.sequence import Chunk, Reader, Sequence, Status
+from lensport.engine.slots import SlotManager
+from lensport.errors import BadBundle, EngineStopped, LensportError, NonFinite, StepFailed, Unavailable, first_line
 
 _POLL_SECONDS = 0.05
 # A reader that is only a little behind keeps its slots, since its sequence would have to be computed again.
 _SECONDS_TO_STALL = 0.25
 
+Load = Callable[[], tuple[Provider, ModelRunner]]
+
 log = logging.getLogger("lensport")
 
 
 class Engine:
-    """`load` runs on the engine's thread, since a CUDA graph belongs to the thread that captured it.
+    """`load` runs on the engine's thread, which is then the only one that ever uses the device.
 
     A job whose reader has taken nothing for `stall_timeout` seconds is dropped.
     """
 
-    def __init__(self, load: Callable[[], ModelRunner], *, max_running: int, stall_timeout: float | None) -> None:
-        self.steps = self.positions = 0
+    def __init__(self, load: Load, *, max_running: int, stall_timeout: float | None, prefix_cache: bool) -> None:
+        self.steps = self.positions = self.cached_tokens = 0
         self._stall_timeout, self._pid = stall_timeout, os.getpid()
         self._jobs: dict[Sequence, Job] = {}
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._stopped: LensportError | None = None
         loaded: Future[None] = Future()
-        arguments = (load, max_running, loaded)
+        arguments = (load, max_running, prefix_cache, loaded)
         self._thread = threading.Thread(target=self._live, args=arguments, name="lensport-engine", daemon=True)
         self._thread.start()
         try:
             loaded.result()
         except BaseException:
-            self._stop(Unavailable("the engine did not start"))
+            self._stop(EngineStopped("the engine did not start"))
             raise
 
     @property
@@ -52,7 +56,7 @@ class Engine:
 
     def require_alive(self) -> None:
         if os.getpid() != self._pid:
-            raise Unavailable("the engine does not survive a fork; open the bundle in each process (no --preload)")
+            raise EngineStopped("the engine does not survive a fork; open the bundle in each process (no --preload)")
         if self._stopped is not None:
             raise type(self._stopped)(str(self._stopped))
         self.runner.bundle.held.require_unchanged()
@@ -71,18 +75,23 @@ class Engine:
     def run(self, request: EngineRequest) -> Iterator[ResultChunk]:
         return filter(None, self.submit(request).results())
 
-    def close(self, reason: str = "this lens was closed") -> None:
+    def close(self, reason: LensportError | None = None) -> None:
         """End every unfinished job with an error, and stop the thread."""
         if os.getpid() == self._pid:
-            self._stop(Unavailable(reason))
+            self._stop(reason or EngineStopped("this lens was closed"))
             if threading.current_thread() is not self._thread:
                 self._thread.join()
 
-    def _live(self, load: Callable[[], ModelRunner], max_running: int, loaded: Future[None]) -> None:
+    def _live(self, load: Load, max_running: int, prefix_cache: bool, loaded: Future[None]) -> None:
         try:
-            self.runner = load()
+            self._provider, self.runner = load()
             backend = self.runner.backend
-            self.scheduler = Scheduler(backend.cache_size.slots, max_running, backend.step_sizes)
+            slots = SlotManager(
+                backend.cache_size.slots,
+                recurrent=backend.decoder.recurrent,
+                max_cached_tokens=backend.max_cached_tokens if prefix_cache else 0,
+            )
+            self.scheduler = Scheduler(slots, max_running, backend.step_sizes)
         except BaseException as error:
             loaded.set_exception(error)
             return
@@ -93,9 +102,12 @@ class Engine:
                 if not self._step():
                     # Waiting and paused jobs are polled, since a reader's leaving sends no signal.
                     self._wake.wait(_POLL_SECONDS if self._jobs else None)
+        except (BadBundle, EngineStopped) as error:
+            log.error("%s", error)
+            self._stop(error)
         except BaseException as error:
             log.exception("the engine died")
-            self._stop(Unavailable(f"the engine died: {first_line(error)}"))
+            self._stop(EngineStopped(f"the engine died: {first_line(error)}"))
 
     def _stop(self, error: LensportError) -> None:
         with self._lock:
@@ -108,10 +120,12 @@ class Engine:
         with self._lock:
             self._follow_readers()
             step = self.scheduler.schedule()
-        for slot in step.freed:
-            self.runner.backend.decoder.release(slot)
+        self.runner.prepare_slots(step.operations)
         for batch in self.runner.batches(step.chunks):
-            self._run(batch)
+            outcomes = self._run(batch)
+            with self._lock:
+                for chunk, outcome in zip(batch, outcomes, strict=False):
+                    self._update(chunk, outcome)
         return bool(step.chunks)
 
     def _follow_readers(self) -> None:
@@ -123,43 +137,57 @@ class Engine:
                 job.end(Unavailable("the reader left"))
             elif limit is not None and stalled > limit:
                 job.end(Unavailable(f"the stream was not read for {limit:g} s (stall_timeout)"), at_once=True)
-            sequence.paused = job.full
-            sequence.stalled = sequence.paused and stalled > _SECONDS_TO_STALL
             if job.ended:
-                self.scheduler.remove(sequence)
+                self.scheduler.finish(sequence)
                 del self._jobs[sequence]
+            elif job.full:
+                self.scheduler.follow_reader(sequence, Reader.STALLED if stalled > _SECONDS_TO_STALL else Reader.BEHIND)
+            else:
+                self.scheduler.follow_reader(sequence, Reader.READY)
 
-    def _run(self, batch: list[Chunk]) -> None:
+    def _run(self, batch: list[Chunk]) -> list[Outcome]:
+        """A step that fails gives no outcomes."""
+        held = self.runner.bundle.held
+        # Before, since reading a truncated map kills the process, and after, so that no other answer leaves.
+        held.require_unchanged()
         try:
-            # Before, since reading a truncated map kills the process, and after, so that no other answer leaves.
-            self.runner.bundle.held.require_unchanged()
             outcomes = self.runner.step(batch)
-            self.runner.bundle.held.require_unchanged()
-        except BadBundle as error:
-            self._stop(error)
-            return
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             self._recover(batch, error)
-            return
+            return []
+        held.require_unchanged()
         self.steps += 1
-        for chunk, outcome in zip(batch, outcomes, strict=True):
-            sequence, job = chunk.sequence, self._jobs[chunk.sequence]
-            if isinstance(outcome, LensportError):
-                job.end(outcome)
-                continue
-            for result in outcome:
-                self.positions += len(result.token_ids)
-                job.put(result)
-            if sequence.finished and sequence.finish_reason:
-                job.end(sequence.finish_reason)
+        return outcomes
+
+    def _update(self, chunk: Chunk, outcome: Outcome) -> None:
+        sequence, job = chunk.sequence, self._jobs[chunk.sequence]
+        if isinstance(outcome, NonFinite):
+            if sequence.cached_tokens:
+                # The cause may lie in the prefix, if its own request overflowed at a token that it did not read.
+                self.scheduler.isolate(sequence)
+            else:
+                self._fail(sequence, outcome)
+            return
+        self.scheduler.update(chunk, outcome)
+        for output in outcome.outputs:
+            self.positions += len(output.token_ids)
+            job.put(output)
+        if sequence.status is Status.FINISHED and sequence.finish_reason:
+            self.cached_tokens += sequence.cached_tokens
+            job.cached_tokens = sequence.cached_tokens
+            self._jobs.pop(sequence).end(sequence.finish_reason)
 
     def _recover(self, batch: list[Chunk], error: Exception) -> None:
         """Each sequence of a shared step starts again in steps of its own, where only one at fault fails again."""
         log.error("a step of %d requests failed: %s", len(batch), first_line(error))
-        if len(batch) == 1:
-            self._jobs[batch[0].sequence].end(LensportError(f"the model failed: {first_line(error)}"))
-            return
+        self._provider.require_working()
         with self._lock:
+            if len(batch) == 1:
+                self._fail(batch[0].sequence, StepFailed(f"the model failed: {first_line(error)}"))
+                return
             for chunk in batch:
-                chunk.sequence.isolated = True
-                self.scheduler.preempt(chunk.sequence)
+                self.scheduler.isolate(chunk.sequence)
+
+    def _fail(self, sequence: Sequence, error: LensportError) -> None:
+        self.scheduler.finish(sequence, failed=True)
+        self._jobs.pop(sequence).end(error)

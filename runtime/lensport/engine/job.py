@@ -20,6 +20,7 @@ class Job:
         self.request = request
         self.finish_reason: FinishReason | None = None
         self.positions = 0
+        self.cached_tokens = 0
         self._reader_left, self._wake_engine = reader_left, wake_engine
         self._last_progress = time.monotonic()
         self._changed = threading.Condition()

@@ -1,14 +1,16 @@
 """What the engine is asked, and what it gives back."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lensport.backend.activations import Column
 from lensport.backend.buffers import Floats, Ints
-from lensport.backend.decoder import Edit
-from lensport.backend.readout import Reading
+from lensport.backend.decoders.decoder import Edit
+from lensport.backend.readouts.readout import Reading
 from lensport_schemas.requests import MODES, Mode
 
 FinishReason = Literal["stop", "length"]
@@ -17,14 +19,15 @@ _BYTES_A_POSITION = 1024
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineRequest:
-    """A checked request. A position's readout has a row for each of `columns`; see `column_of`.
+    """A checked request. A position's readout has a row for each of `columns`.
 
     `read_positions` ascend, and None reads every position. `keep_activations` hands out the columns' vectors in place
     of their readout. `probes` are multiplied with the residuals at `probe_sites`. `lens` indexes the bundle's.
+    `turn_end` is where a chat's last closed turn ends, which is as far as its next prompt is sure to be the same.
     """
 
     token_ids: list[int]
-    columns: tuple[int, ...]
+    columns: tuple[Column, ...]
     max_new_tokens: int = 0
     top_k: int = 1
     words_only: bool = False
@@ -41,11 +44,24 @@ class EngineRequest:
     stop: tuple[bytes, ...] = ()
     probes: Floats | None = None  # [probes, width]
     probe_sites: tuple[int, ...] = ()
+    cache_salt: str | None = None
+    turn_end: int | None = None
 
     @property
     def slots(self) -> int:
         """A swap runs an unedited twin beside itself."""
         return 1 + any(edit.needs_twin for edit in self.edits)
+
+    @property
+    def cache_key(self) -> tuple[str | None, bytes]:
+        """Requests may share a prefix only if this is the same: their salt, and a digest of their edits."""
+        digest = hashlib.sha256()
+        for edit in self.edits:
+            parts = [edit.vectors, edit.positions, edit.constants]
+            shapes = [None if part is None else part.shape for part in parts]
+            digest.update(repr((edit.site, edit.needs_twin, shapes)).encode())
+            digest.update(b"".join(part.tobytes() for part in parts if part is not None))
+        return self.cache_salt, digest.digest()
 
     def positions_read(self, start: int, end: int) -> Ints:
         if self.read_positions is None or not self.columns:
@@ -54,14 +70,14 @@ class EngineRequest:
         return self.read_positions[first:last]
 
 
-def column_of(site: int, mode: Mode, sites: int) -> int:
-    """Residuals come first, then projections. The last site reads the same in both modes."""
-    return site + sites if mode == "jacobian" and site < sites - 1 else site
+def column_of(site: int, mode: Mode, lens: int, sites: int) -> Column:
+    """The last of a bundle's `sites` reads the same in both modes, since its J is the identity."""
+    return Column(site, lens if mode == "jacobian" and site < sites - 1 else None)
 
 
-def all_columns(sites: int) -> list[int]:
-    """For each site, then each mode. The last one is there twice."""
-    return [column_of(site, mode, sites) for site in range(sites) for mode in MODES]
+def all_columns(sites: int) -> list[Column]:
+    """For each site, then each mode, through the first lens. The last one is there twice."""
+    return [column_of(site, mode, 0, sites) for site in range(sites) for mode in MODES]
 
 
 @dataclass(frozen=True, slots=True)

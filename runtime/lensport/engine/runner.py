@@ -7,23 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lensport.backend.activations import Column, StepActivations
+from lensport.backend.backend import Backend
 from lensport.backend.buffers import Floats, Ints
-from lensport.backend.decoder import Activations, Feed
-from lensport.backend.loading import Backend
-from lensport.backend.projection import Wanted
-from lensport.backend.readout import Query, Reading
+from lensport.backend.decoders.decoder import SequenceInput
+from lensport.backend.projection import ProjectionRequest
+from lensport.backend.readouts.readout import Query, Reading
 from lensport.backend.sampling import Draw
 from lensport.bundle.folder import Bundle
-from lensport.engine.request import ResultChunk
-from lensport.engine.scheduler import Chunk
-from lensport.engine.sequence import Sequence
-from lensport.errors import LensportError
+from lensport.engine.request import FinishReason, ResultChunk
+from lensport.engine.sequence import Chunk, ChunkResult, Sequence
+from lensport.engine.slots import Clear, SlotOperation
+from lensport.errors import NonFinite
 
-Outcome = list[ResultChunk] | LensportError
+Outcome = ChunkResult | NonFinite
 
 
 @dataclass(slots=True)
-class _Share:
+class _ChunkState:
     """One chunk's part of a step. Its answers are at `readout` and `next_token` among the step's queries."""
 
     sequence: Sequence
@@ -39,10 +40,19 @@ class _Share:
 
 
 class ModelRunner:
+    """It reads sequences and gives results, and never changes a sequence."""
+
     def __init__(self, backend: Backend, bundle: Bundle) -> None:
         self.backend, self.bundle = backend, bundle
-        self._sites = len(bundle.sites)
+        self._model_output = Column(len(bundle.sites) - 1)
         self._eos_ids = frozenset(bundle.manifest.lensport.text.eos_ids)
+
+    def prepare_slots(self, operations: list[SlotOperation]) -> None:
+        for operation in operations:
+            if isinstance(operation, Clear):
+                self.backend.decoder.release(operation.slot)
+            else:
+                self.backend.decoder.reuse(operation.source, operation.target, operation.length)
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
         """The chunks in groups that can each be one `step`."""
@@ -54,131 +64,130 @@ class ModelRunner:
         return list(groups.values())
 
     def step(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Move each sequence on, and give its new results or its error.
+        """Give each chunk's result, or its error.
 
-        If it raises, no sequence has moved on, but their slots may have: recurrent state can't be stepped twice.
+        If it raises, the chunks' slots may have moved on, and must be cleared: recurrent state can't be stepped twice.
         """
-        activations, shares = self._decode(chunks)
-        projected = self._project(activations, shares)
-        rows = [self._rows(share, activations, projected) for share in shares]
+        activations, states = self._decode(chunks)
+        self._project(activations, states)
+        rows = [activations.rows(state.sequence.request.columns, state.tokens) for state in states]
         queries: list[Query] = []
-        for share, own in zip(shares, rows, strict=True):
-            self._ask(share, own, activations, queries)
-        readings = self.backend.readout.read(activations.vectors, queries, replay=activations.replayed)
-        for share, own in zip(shares, rows, strict=True):
-            self._download(activations, share, own)
-        return [self._advance(share, readings) for share in shares]
+        for state, own in zip(states, rows, strict=True):
+            self._ask(state, own, activations, queries)
+        readings = self.backend.readout.read(activations.vectors, queries)
+        for state, own in zip(states, rows, strict=True):
+            self._download(activations, state, own)
+        return [self._outcome(state, readings) for state in states]
 
-    def _decode(self, chunks: list[Chunk]) -> tuple[Activations, list[_Share]]:
-        feeds: list[Feed] = []
+    def _decode(self, chunks: list[Chunk]) -> tuple[StepActivations, list[_ChunkState]]:
+        feeds: list[SequenceInput] = []
         firsts = []
         for chunk in chunks:
             sequence, start = chunk.sequence, chunk.sequence.computed
             token_ids, (own, *twins) = sequence.token_ids[start : start + chunk.length], sequence.slots
             firsts.append(len(feeds))
-            feeds.append(Feed(own, start, token_ids, sequence.max_length, sequence.request.edits))
-            feeds += [Feed(twin, start, token_ids, sequence.max_length) for twin in twins]
-        project = any(max(chunk.sequence.request.columns, default=0) >= self._sites for chunk in chunks)
-        activations, shares = self.backend.decoder.run(feeds, project=project), []
+            feeds.append(SequenceInput(own, start, token_ids, sequence.max_length, sequence.request.edits))
+            feeds += [SequenceInput(twin, start, token_ids, sequence.max_length) for twin in twins]
+        project = any(column.lens is not None for chunk in chunks for column in chunk.sequence.request.columns)
+        activations, states = self.backend.decoder.run(feeds, project=project), []
         for chunk, first in zip(chunks, firsts, strict=True):
             sequence, end = chunk.sequence, feeds[first].end
+            for slot in sequence.slots if chunk.checkpoint else ():
+                self.backend.decoder.checkpoint(slot)
             read = sequence.request.positions_read(sequence.delivered, end)
             shift = activations.offsets[first] - sequence.computed
-            shares.append(_Share(sequence, end, read, read + shift, end - 1 + shift))
-        return activations, shares
+            states.append(_ChunkState(sequence, end, read, read + shift, end - 1 + shift))
+        return activations, states
 
-    def _project(self, activations: Activations, shares: list[_Share]) -> Ints | None:
-        by_lens: dict[int, list[_Share]] = defaultdict(list)
-        for share in shares:
-            if len(share.read) and max(share.sequence.request.columns) >= self._sites:
-                by_lens[share.sequence.request.lens].append(share)
-        wanted = []
-        for lens, own in by_lens.items():
-            columns = np.array(sorted(set().union(*(share.sequence.request.columns for share in own))))
-            tokens = np.sort(np.concatenate([share.tokens for share in own]))
-            wanted.append(Wanted(lens, columns[columns >= self._sites] - self._sites, tokens))
-        return self.backend.projector.project(activations, wanted) if wanted else None
+    def _project(self, activations: StepActivations, states: list[_ChunkState]) -> None:
+        sites: dict[int, set[int]] = defaultdict(set)
+        tokens: dict[int, list[int]] = defaultdict(list)
+        for state in (state for state in states if len(state.read)):
+            columns = state.sequence.request.columns
+            for lens in {column.lens for column in columns if column.lens is not None}:
+                sites[lens] |= {column.site for column in columns if column.lens == lens}
+                tokens[lens] += state.tokens.tolist()
+        requests = [ProjectionRequest(lens, np.array(sorted(sites[lens])), np.sort(tokens[lens])) for lens in sites]
+        self.backend.projector.project(activations, requests)
 
-    def _rows(self, share: _Share, activations: Activations, projected: Ints | None) -> Ints:
-        """`[positions read, columns]`, as rows of the activations."""
-        columns = np.array(share.sequence.request.columns, np.int64)
-        sites, tokens = columns % self._sites, share.tokens[:, None]
-        residuals = sites * activations.tokens + tokens
-        return residuals if projected is None else np.where(columns == sites, residuals, projected[sites, tokens])
-
-    def _ask(self, share: _Share, rows: Ints, activations: Activations, queries: list[Query]) -> None:
-        sequence, request, last_site = share.sequence, share.sequence.request, self._sites - 1
+    def _ask(self, state: _ChunkState, rows: Ints, activations: StepActivations, queries: list[Query]) -> None:
+        """Add the chunk's queries: for its readout, and for its next token unless the readout has that too."""
+        sequence, request = state.sequence, state.sequence.request
         if rows.size and not request.keep_activations:
-            share.readout = len(queries)
+            state.readout = len(queries)
             wanted = request.top_k, request.words_only, request.pinned_ids, request.logprobs
             queries.append(Query(rows.ravel(), *wanted, pin_groups=request.pin_groups))
-        if sequence.finish_reason or share.end < len(sequence.token_ids):
+        if sequence.finish_reason or state.end < len(sequence.token_ids):
             return
         greedy = not request.temperature
-        is_read = share.readout is not None and share.read[-1] == share.end - 1 and last_site in request.columns
-        if is_read and greedy and not request.words_only:
-            share.next_token = share.readout
-            share.next_row = rows.size - len(request.columns) + request.columns.index(last_site)
+        is_read = state.readout is not None and state.read[-1] == state.end - 1
+        if is_read and greedy and not request.words_only and self._model_output in request.columns:
+            state.next_token = state.readout
+            state.next_row = rows.size - len(request.columns) + request.columns.index(self._model_output)
             return
-        index = share.end - len(request.token_ids)
+        index = state.end - len(request.token_ids)
         draw = None if greedy else Draw(request.temperature, request.seed, index, request.top_p)
-        share.next_token = len(queries)
-        queries.append(Query(np.array([last_site * activations.tokens + share.last_token]), 1, draw=draw))
+        state.next_token = len(queries)
+        queries.append(Query(activations.rows([self._model_output], np.array([state.last_token]))[0], 1, draw=draw))
 
-    def _download(self, activations: Activations, share: _Share, rows: Ints) -> None:
-        request = share.sequence.request
+    def _download(self, activations: StepActivations, state: _ChunkState, rows: Ints) -> None:
+        request = state.sequence.request
         if request.keep_activations and rows.size:
-            share.activations = self._vectors(activations, rows)
+            state.activations = self._vectors(activations, rows)
         if request.probes is not None and rows.size:
-            residuals = self._vectors(
-                activations, np.array(request.probe_sites) * activations.tokens + share.tokens[:, None]
-            )
-            share.probes = np.einsum("tsw,pw->tsp", residuals, request.probes, dtype=np.float64)
+            probed = activations.rows([Column(site) for site in request.probe_sites], state.tokens)
+            residuals = self._vectors(activations, probed)
+            state.probes = np.einsum("tsw,pw->tsp", residuals, request.probes, dtype=np.float64)
 
-    def _vectors(self, activations: Activations, rows: Ints) -> Floats:
+    def _vectors(self, activations: StepActivations, rows: Ints) -> Floats:
         """`[positions, columns, width]`. Each column's rows ascend and lie close, so they come in one copy."""
-        memory, vectors = self.backend.device.memory, activations.vectors
+        memory, vectors = self.backend.memory, activations.vectors
         spans = [memory.read(vectors.rows(int(own[0]), int(own[-1] - own[0]) + 1))[own - own[0]] for own in rows.T]
         return np.stack(spans, 1)
 
-    def _advance(self, share: _Share, readings: list[Reading]) -> Outcome:
-        sequence, start = share.sequence, share.sequence.delivered
-        reading, ahead = (None if place is None else readings[place] for place in (share.readout, share.next_token))
+    def _outcome(self, state: _ChunkState, readings: list[Reading]) -> Outcome:
+        sequence, start, end = state.sequence, state.sequence.delivered, state.end
+        reading, ahead = (None if place is None else readings[place] for place in (state.readout, state.next_token))
         finite = [found.finite for found in (reading, ahead) if found is not None]
-        finite += [bool(np.isfinite(found).all()) for found in (share.activations, share.probes) if found is not None]
+        finite += [bool(np.isfinite(found).all()) for found in (state.activations, state.probes) if found is not None]
         if not all(finite):
-            where = f"position {start}" if share.end == start + 1 else f"positions {start} to {share.end - 1}"
-            return LensportError(f"the model gave non-finite values (NaN or infinity) at {where}")
-        sequence.computed = share.end
-        if share.end <= start:
-            return []
-        results = [
-            ResultChunk(
-                start, sequence.token_ids[start : share.end], share.read, reading, share.activations, share.probes
-            )
-        ]
-        sequence.delivered = share.end
-        if ahead is not None:
-            self._extend(sequence, int(ahead.ids[share.next_row, 0]))
-            unread = sequence.request.positions_read(share.end, share.end + 1)
-            if sequence.finish_reason and not len(unread):
-                # Nothing is read at the last token, so the decoder need not see it.
-                results.append(ResultChunk(share.end, sequence.token_ids[-1:], unread))
-                sequence.delivered += 1
-        return results
+            where = f"position {start}" if end == start + 1 else f"positions {start} to {end - 1}"
+            return NonFinite(f"the model gave non-finite values (NaN or infinity) at {where}")
+        if end <= start:
+            return ChunkResult(end, [])
+        token_ids = sequence.token_ids[start:end]
+        outputs = [ResultChunk(start, token_ids, state.read, reading, state.activations, state.probes)]
+        if ahead is None:
+            return ChunkResult(end, outputs)
+        next_token = int(ahead.ids[state.next_row, 0])
+        reason, read = self._finish_reason(sequence, next_token), sequence.request.positions_read(end, end + 1)
+        if reason and not len(read):
+            # Nothing is read at the last token, so the decoder need not see it.
+            outputs.append(ResultChunk(end, [next_token], read))
+        return ChunkResult(end, outputs, next_token, reason)
 
-    def _extend(self, sequence: Sequence, token_id: int) -> None:
-        sequence.token_ids.append(token_id)
-        if token_id in self._eos_ids or self._reached_stop(sequence):
-            sequence.finish_reason = "stop"
-        elif len(sequence.token_ids) == sequence.max_length:
-            sequence.finish_reason = "length"
+    def _finish_reason(self, sequence: Sequence, next_token: int) -> FinishReason | None:
+        if next_token in self._eos_ids or self._reaches_stop(sequence, next_token):
+            return "stop"
+        return "length" if len(sequence.token_ids) + 1 == sequence.max_length else None
 
-    def _reached_stop(self, sequence: Sequence) -> bool:
+    def _reaches_stop(self, sequence: Sequence, next_token: int) -> bool:
         """Each token has a byte or more, so a stop text that has just ended lies within that many last tokens."""
         request = sequence.request
         if not request.stop:
             return False
         start = max(len(request.token_ids), len(sequence.token_ids) - max(map(len, request.stop)))
-        tail = b"".join(map(self.bundle.prompter.vocabulary.bytes_of, sequence.token_ids[start:]))
+        tail = b"".join(map(self.bundle.prompter.vocabulary.bytes_of, [*sequence.token_ids[start:], next_token]))
         return any(stop in tail for stop in request.stop)
+
+
+def run_alone(runner: ModelRunner, chunks: list[Chunk]) -> list[tuple[Sequence, ResultChunk]]:
+    """Run chunks on a schedule of the caller's own, with no scheduler, and raise the first error."""
+    outputs = []
+    for batch in runner.batches(chunks):
+        for chunk, outcome in zip(batch, runner.step(batch), strict=True):
+            if isinstance(outcome, NonFinite):
+                raise outcome
+            chunk.sequence.advance(outcome)
+            outputs += [(chunk.sequence, output) for output in outcome.outputs]
+    return outputs

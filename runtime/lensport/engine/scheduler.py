@@ -4,39 +4,37 @@
 - Before them, the sequence that has gone longest without a turn gets up to half the budget, so none starves.
 - Sequences start in the order in which they came. A few spare slots let a short one pass long ones that are running.
 - A stalled sequence gives up its slots to one that waits.
+
+A step is `schedule`, then the runner's work, then `update` with each chunk's result.
 """
 
-import heapq
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 
+import numpy as np
+
+from lensport.backend.backend import StepSizes
 from lensport.backend.buffers import ceil_div
-from lensport.backend.loading import StepSizes
-from lensport.engine.sequence import Sequence
+from lensport.engine.sequence import Chunk, ChunkResult, Reader, Sequence, Status
+from lensport.engine.slots import Prefix, SlotManager, SlotOperation
 
 SPARE_SLOTS = 2
 _SHORT = 512
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
-    """The sequence's next `length` tokens."""
-
-    sequence: Sequence
-    length: int
-
-
-@dataclass(frozen=True, slots=True)
 class Step:
-    """The slots in `freed` are to be cleared before the chunks run."""
+    """The `operations` on slots come before the chunks."""
 
     chunks: list[Chunk]
-    freed: list[int]
+    operations: list[SlotOperation]
 
 
 @dataclass(slots=True)
 class _Ticket:
     arrival: int
+    cache_key: Hashable
     last_turn: int = 0
     on_spare_slots: bool = False
 
@@ -44,38 +42,20 @@ class _Ticket:
 class Scheduler:
     """A step has at most `max_running` slots' worth of sequences, or one sequence if that is more."""
 
-    def __init__(self, slots: int, max_running: int, sizes: StepSizes) -> None:
+    def __init__(self, slots: SlotManager, max_running: int, sizes: StepSizes) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        self._sizes = sizes
+        self._slots, self._sizes = slots, sizes
         # Where the cache has fewer slots than were asked for, a quarter of them at most are spare.
-        self._spare = min(SPARE_SLOTS, max(slots - max_running, slots // 4))
-        self._max_running = min(max_running, slots - self._spare)
-        self._free = list(range(slots))
-        self._freed: list[int] = []
+        self._spare = min(SPARE_SLOTS, max(slots.slots - max_running, slots.slots // 4))
+        self._max_running = min(max_running, slots.slots - self._spare)
         self._tickets: dict[Sequence, _Ticket] = {}
         self._arrivals = itertools.count()
         self._turn = 0
 
     def add(self, sequence: Sequence) -> None:
-        self._tickets[sequence] = _Ticket(next(self._arrivals))
+        self._tickets[sequence] = _Ticket(next(self._arrivals), sequence.request.cache_key)
         self.waiting.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.slots:
-            self.preempt(sequence)
-        self.waiting.remove(sequence)
-        del self._tickets[sequence]
-
-    def preempt(self, sequence: Sequence) -> None:
-        """Take its slots away. It keeps its place in the order of arrival, and will be computed again."""
-        for slot in sequence.slots:
-            heapq.heappush(self._free, slot)
-            self._freed.append(slot)
-        sequence.slots, sequence.computed = (), 0
-        self.running.remove(sequence)
-        self.waiting.append(sequence)
-        self.waiting.sort(key=lambda each: self._tickets[each].arrival)
 
     def schedule(self) -> Step:
         self._admit()
@@ -83,12 +63,58 @@ class Scheduler:
         chunks = self._share_budget(self._participants())
         for chunk in chunks:
             self._tickets[chunk.sequence].last_turn = self._turn
-        freed, self._freed = self._freed, []
-        return Step(chunks, freed)
+        return Step(chunks, self._slots.take_operations())
+
+    def update(self, chunk: Chunk, result: ChunkResult) -> None:
+        """Move a sequence on by what its chunk gave."""
+        sequence = chunk.sequence
+        sequence.advance(result)
+        if chunk.checkpoint:
+            sequence.checkpoint = sequence.computed
+        if sequence.complete:
+            self.finish(sequence)
+
+    def follow_reader(self, sequence: Sequence, reader: Reader) -> None:
+        sequence.reader = reader
+
+    def finish(self, sequence: Sequence, *, failed: bool = False) -> None:
+        """End a sequence, early or not. Unless its last step `failed`, what it has computed becomes a prefix."""
+        if sequence.status is Status.RUNNING:
+            self._preempt(sequence, failed=failed)
+        self.waiting.remove(sequence)
+        del self._tickets[sequence]
+        sequence.status = Status.FINISHED
+
+    def isolate(self, sequence: Sequence) -> None:
+        """After a failed step, start a sequence again from nothing, in steps of its own."""
+        self._preempt(sequence, failed=True)
+        sequence.isolated = True
+        sequence.cached_tokens = 0
+
+    def _preempt(self, sequence: Sequence, *, failed: bool = False) -> None:
+        """Take its slots away. It keeps its place in the order of arrival."""
+        if failed:
+            self._slots.release(sequence.slots)
+        else:
+            self._slots.keep(self._prefix_of(sequence))
+        sequence.status, sequence.slots, sequence.computed = Status.WAITING, (), 0
+        self.running.remove(sequence)
+        self.waiting.append(sequence)
+        self.waiting.sort(key=lambda each: self._tickets[each].arrival)
+
+    def _prefix_of(self, sequence: Sequence) -> Prefix:
+        request = sequence.request
+        return Prefix(
+            slots=sequence.slots,
+            key=self._tickets[sequence].cache_key,
+            token_ids=np.array(sequence.token_ids[: sequence.computed], np.int64),
+            settled=min(request.turn_end or len(request.token_ids), sequence.computed),
+            checkpoint=sequence.checkpoint,
+        )
 
     def _admit(self) -> None:
         blocked = False
-        for sequence in [each for each in self.waiting if not each.paused]:
+        for sequence in [each for each in self.waiting if each.reader is Reader.READY]:
             if not blocked and self._has_room(sequence, spare=False):
                 self._start(sequence, spare=False)
             elif self._may_pass(sequence) and self._make_room(sequence, spare=True):
@@ -107,28 +133,32 @@ class Scheduler:
 
     def _has_room(self, sequence: Sequence, *, spare: bool) -> bool:
         held, wanted = sum(len(each.slots) for each in self._holders(spare)), sequence.request.slots
-        return wanted <= len(self._free) and (
+        return wanted <= self._slots.available and (
             not held or held + wanted <= (self._spare if spare else self._max_running)
         )
 
     def _make_room(self, sequence: Sequence, *, spare: bool) -> bool:
         """The stalled sequences that have least to compute again go first."""
-        stalled = sorted((each for each in self._holders(spare) if each.stalled), key=lambda each: -each.computed)
+        stalled = [each for each in self._holders(spare) if each.reader is Reader.STALLED]
+        stalled.sort(key=lambda each: -each.computed)
         while stalled and not self._has_room(sequence, spare=spare):
-            self.preempt(stalled.pop())
+            self._preempt(stalled.pop())
         return self._has_room(sequence, spare=spare)
 
     def _start(self, sequence: Sequence, *, spare: bool) -> None:
-        """In the lowest free slots, since a step's size is that of its highest."""
-        sequence.slots = tuple(heapq.heappop(self._free) for _ in range(sequence.request.slots))
         ticket = self._tickets[sequence]
+        found = self._slots.allocate(sequence.request.slots, ticket.cache_key, sequence.token_ids, sequence.reusable)
+        sequence.status, sequence.slots = Status.RUNNING, found.slots
+        sequence.computed, sequence.checkpoint = found.cached, found.checkpoint
+        if not sequence.delivered:
+            sequence.cached_tokens = found.cached
         ticket.last_turn, ticket.on_spare_slots = self._turn, spare
         self.waiting.remove(sequence)
         self.running.append(sequence)
 
     def _participants(self) -> list[Sequence]:
         """In the order in which they draw on the budget."""
-        ready = [each for each in self.running if not each.paused]
+        ready = [each for each in self.running if each.reader is Reader.READY]
         if not ready:
             return []
         overdue = min(ready, key=lambda each: (self._tickets[each].last_turn, -each.pending))
@@ -143,7 +173,7 @@ class Scheduler:
 
     def _share_budget(self, sequences: list[Sequence]) -> list[Chunk]:
         """Single tokens are outside the budget."""
-        chunks = [Chunk(each, 1) for each in sequences if each.pending == 1]
+        chunks = [self._chunk(each, 1) for each in sequences if each.pending == 1]
         prompts = [each for each in sequences if each.pending > 1]
         tokens, rows = self._sizes.tokens, self._sizes.readout_rows
         for sequence in prompts:
@@ -151,19 +181,28 @@ class Scheduler:
             share = 2 if first and len(prompts) > 1 else 1
             length = max(int(first), self._affordable(sequence, tokens // share, rows // share))
             if length:
-                chunks.append(Chunk(sequence, length))
+                chunks.append(self._chunk(sequence, length))
                 read = sequence.request.positions_read(sequence.delivered, sequence.computed + length)
                 tokens -= length * len(sequence.slots)
                 rows = max(0, rows - len(read) * sequence.read_cost)
         return chunks
 
+    def _chunk(self, sequence: Sequence, length: int) -> Chunk:
+        return Chunk(sequence, length, checkpoint=length == self._until_checkpoint(sequence))
+
+    def _until_checkpoint(self, sequence: Sequence) -> int | None:
+        """The tokens left before a chunk must end, so that recurrent state can be copied there."""
+        left = (sequence.request.turn_end or 0) - sequence.computed
+        return left if self._slots.keeps_checkpoints and left > 0 else None
+
     def _affordable(self, sequence: Sequence, tokens: int, rows: int) -> int:
-        length = min(sequence.pending, tokens // len(sequence.slots), self._sizes.chunk)
+        pending = self._until_checkpoint(sequence) or sequence.pending
+        length = min(pending, tokens // len(sequence.slots), self._sizes.chunk)
         read = sequence.request.positions_read(sequence.delivered, sequence.computed + length)
         if len(read) and len(read) > (positions := rows // sequence.read_cost):
             length = int(read[positions]) - sequence.computed
         first = self._sizes.first_chunk
-        if len(read) and read[0] < first and not sequence.delivered and sequence.pending > 2 * first:
+        if len(read) and read[0] < sequence.computed + first and not sequence.delivered and pending > 2 * first:
             return min(length, first)
         # Equal chunks over the rest, so that the last is not too short for the matrix rate.
-        return length and ceil_div(sequence.pending, ceil_div(sequence.pending, length))
+        return length and ceil_div(pending, ceil_div(pending, length))

@@ -1,28 +1,59 @@
-"""A request's progress through the model."""
+"""A request's progress through the model, the chunks of it that steps take, and what those give."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from lensport.engine.request import EngineRequest, FinishReason
+from lensport.engine.request import EngineRequest, FinishReason, ResultChunk
 
 _PINS_PER_ROW_COST, _TOP_TOKENS_PER_ROW_COST = 8, 16
 
 
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+class Reader(Enum):
+    """A sequence sits out the steps while its reader is `BEHIND`, and may lose its slots once that has `STALLED`."""
+
+    READY = auto()
+    BEHIND = auto()
+    STALLED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkResult:
+    """What a step gave for one sequence, whose slots now hold `computed` tokens.
+
+    `outputs` go to the reader. `finish_reason` is set if `next_token` is the last.
+    """
+
+    computed: int
+    outputs: list[ResultChunk]
+    next_token: int | None = None
+    finish_reason: FinishReason | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """The cache holds `token_ids[:computed]`, and results have left for `token_ids[:delivered]`.
+    """The slots hold `token_ids[:computed]`, and results have left for `token_ids[:delivered]`.
 
-    A sequence that loses its slots computes its tokens again, and reads nothing until it has caught up. It is `paused`
-    while its reader is behind, and `stalled` once that has lasted. One that has been in a failed step is `isolated`.
+    Only the scheduler changes one. A sequence that loses its slots computes its tokens again, and reads nothing until
+    it has caught up. One that has been in a failed step is `isolated`: it shares no step, and no cached prefix.
+    `cached_tokens` came from the prefix cache, and `checkpoint` is the length at which its recurrent state was copied.
     """
 
     request: EngineRequest
     token_ids: list[int] = field(init=False)
+    status: Status = Status.WAITING
+    reader: Reader = Reader.READY
     computed: int = 0
     delivered: int = 0
     slots: tuple[int, ...] = ()
+    cached_tokens: int = 0
+    checkpoint: int = 0
     finish_reason: FinishReason | None = None
-    paused: bool = False
-    stalled: bool = False
     isolated: bool = False
 
     def __post_init__(self) -> None:
@@ -40,8 +71,15 @@ class Sequence:
         return len(self.token_ids) - self.computed
 
     @property
-    def finished(self) -> bool:
+    def complete(self) -> bool:
+        """Whether every position's results have left."""
         return self.finish_reason is not None and self.delivered == len(self.token_ids)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cached prefix: those before the first that is read, and never the last."""
+        read = self.request.positions_read(self.delivered, len(self.token_ids))
+        return 0 if self.isolated else int(read[0]) if len(read) else len(self.token_ids) - 1
 
     @property
     def read_cost(self) -> int:
@@ -49,3 +87,19 @@ class Sequence:
         request = self.request
         extra = len(request.pinned_ids) // _PINS_PER_ROW_COST + request.top_k // _TOP_TOKENS_PER_ROW_COST
         return len(request.columns) * (1 + extra)
+
+    def advance(self, result: ChunkResult) -> None:
+        self.computed = result.computed
+        self.delivered += sum(len(output.token_ids) for output in result.outputs)
+        if result.next_token is not None:
+            self.token_ids.append(result.next_token)
+            self.finish_reason = result.finish_reason
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The sequence's next `length` tokens. With `checkpoint`, its recurrent state is copied after them."""
+
+    sequence: Sequence
+    length: int
+    checkpoint: bool = False

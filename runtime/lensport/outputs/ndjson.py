@@ -33,7 +33,7 @@ def encode(value: object) -> bytes:
 
 
 def error_line(error: LensportError) -> bytes:
-    return encode(messages.Error(error.code, str(error)))
+    return encode(messages.Error(error.code, str(error), error.fault))
 
 
 class LineEncoder:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.backend.buffers import Ints
-from lensport.backend.readout import Reading
+from lensport.backend.readouts.readout import Reading
 from lensport_schemas.messages import Probed
 
 Decimals = NDArray[np.float64]

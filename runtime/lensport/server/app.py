@@ -61,7 +61,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         """Admit no more, give open streams `grace` seconds, and end those left with an error line."""
         self.admission.drain(grace)
         still_open = self.admission.taken
-        self.service.engine.close("the server is shutting down")
+        self.service.engine.close(Unavailable("the server is shutting down"))
         if still_open:
             log.warning("streams are still open after %g s (drain_timeout); ending them", grace)
         self.admission.drain(_SECONDS_FOR_LAST_LINES)
@@ -74,7 +74,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         else:
             failure = as_lensport_error(error)
             response.status = 200 if self.settings.errors_as_200 and request.path == routes.ANALYZE else failure.status
-        if isinstance(failure, Unavailable):
+        if failure.fault == "transient":
             response.retry_after = "1"
         if isinstance(failure, Unauthorized):
             response.set_header("WWW-Authenticate", "Bearer")

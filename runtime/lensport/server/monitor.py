@@ -76,5 +76,8 @@ class _EngineCounts(Collector):
         engine, counts = self._engine, self._engine.runner.backend.readout.counts
         yield CounterMetricFamily("lensport_decoder_runs", "Prompt chunks and batched steps.", engine.steps)
         yield CounterMetricFamily("lensport_positions", "Positions read.", engine.positions)
+        yield CounterMetricFamily(
+            "lensport_cached_tokens", "Prompt tokens from the prefix cache.", engine.cached_tokens
+        )
         yield CounterMetricFamily("lensport_screened_rows", "Rows sent through the screen.", counts.screened)
         yield CounterMetricFamily("lensport_redone_rows", "Screened rows that were redone densely.", counts.redone)

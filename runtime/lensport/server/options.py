@@ -11,12 +11,15 @@ from lensport.errors import LensportError
 from lensport.server.settings import Settings
 
 _HELP = {
-    "provider": "auto takes CUDA where it works; cuda never falls back.",
+    "provider": "auto takes the first that works of CUDA, WebGPU and the CPU. A named one never falls back.",
+    "decoder": "auto takes the fused decoder if it passes its proof, and else the slower portable one.",
     "device_id": "Which GPU, numbered from 0.",
     "revision": "Refuse a bundle of any other model commit.",
     "digest": "Refuse any other bundle.",
     "threads": "CPU threads; by default the cores that the container may use.",
-    "screening": "On the CPU, find top tokens in int8 first.",
+    "screening": "On the CPU, find top tokens and log-probabilities in int8 first.",
+    "low_memory": "On the CPU, keep 16-bit weights as they are, which is slower. By default, if memory is short.",
+    "prefix_cache": "Keep finished requests' tokens, so that a chat's next turn computes only what is new.",
     "max_running": "Requests that run together.",
     "max_waiting": "Requests that wait; more get 503.",
     "max_connections": "Open connections; the one that has been idle longest makes way for a new one.",

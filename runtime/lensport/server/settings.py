@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lensport.backend.device import Provider
+from lensport.backend.backend import DecoderName, ProviderName
 from lensport.errors import LensportError, brief
 from lensport.service.limits import Limits
 
@@ -13,10 +13,13 @@ _ORIGIN = r"https?://[^/\s]+"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Limits):
-    provider: Provider = "auto"
+    provider: ProviderName = "auto"
+    decoder: DecoderName = "auto"
     device_id: int = 0
     threads: int | None = None
     screening: bool = True
+    low_memory: bool | None = None
+    prefix_cache: bool = True
     revision: str | None = None
     digest: str | None = None
     max_running: int = 8

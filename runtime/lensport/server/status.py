@@ -32,7 +32,7 @@ class Status:
         limits = {limit.name: getattr(settings, limit.name) for limit in fields(Limits)}
         serving = Serving(
             digest=bundle.digest,
-            provider=service.backend.device.provider,
+            provider=service.verified.provider.execution_provider,
             path=service.backend.path,
             limits=limits | {"max_context": service.checker.context},
         )

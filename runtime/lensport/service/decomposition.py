@@ -22,7 +22,7 @@ class Dictionary:
     """One site's atoms. Finding their lengths costs as much as reading `width` rows."""
 
     def __init__(self, bundle: Bundle, matrix: Floats) -> None:
-        self._matrix, self._unembedding = matrix, bundle.embeddings[bundle.manifest.lensport.unembedding_key]
+        self._matrix, self._unembedding = matrix, bundle.unembedding
         lengths = np.concatenate([np.linalg.norm(rows @ matrix, axis=1) for rows in self._blocks_of_rows()])
         self._lengths = np.where(bundle.prompter.vocabulary.real & (lengths > 0), lengths, np.inf)
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from lensport.backend.buffers import Floats
-from lensport.backend.decoder import EDIT_ROWS, Edit
+from lensport.backend.decoders.decoder import EDIT_ROWS, Edit
 from lensport.bundle import fingerprints
 from lensport.bundle.folder import Bundle
 from lensport.bundle.lenses import BundleLens

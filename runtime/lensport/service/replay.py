@@ -5,23 +5,27 @@ step in chunks of unlike lengths, a slot that sits a step out, and a batch that 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lensport.backend.decoder import Edit
-from lensport.backend.readout import Reading, concatenated
+from lensport.backend.activations import Column
+from lensport.backend.decoders.decoder import PUSH, Edit
+from lensport.backend.readouts.readout import Reading, concatenated
 from lensport.bundle.folder import Bundle
 from lensport.engine.request import EngineRequest, all_columns
-from lensport.engine.runner import ModelRunner
-from lensport.engine.scheduler import Chunk
-from lensport.engine.sequence import Sequence
-from lensport.errors import LensportError, first_line
+from lensport.engine.runner import ModelRunner, run_alone
+from lensport.engine.sequence import Chunk, Sequence
+from lensport.errors import first_line
 from lensport_schemas.reports import Golden, GoldenCase
 
 _CHUNK_LENGTHS = (3, 1, 0, 2)
 _PROMPT_LENGTH = 6
+# Of the residual's length. Two runs of one token differ by far less, even in 16 bits.
+_EDIT_TOLERANCE = 0.05
+
+Readings = dict[Sequence, list[Reading]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,27 +50,40 @@ class Replayed:
 
 def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) -> list[Replayed]:
     """The case in `slots` slots at once. One result is for its top logits alone, and one with its pins."""
-    columns = all_columns(len(bundle.sites))
     sequences = [_sequence(bundle, case, slot) for slot in range(slots)]
-    readings: dict[Sequence, list[Reading]] = defaultdict(list)
-    failure = None
-    try:
-        _leave_traces(runner, case, slots)
-        for chunks in _schedule(sequences):
-            _run(runner, chunks, readings)
-    except Exception as error:  # ONNX Runtime's exceptions share no base class.
-        failure = first_line(error)
-    for slot in range(slots):
-        runner.backend.decoder.release(slot)
+    readings, failure = _read(runner, case, sequences, _schedule(sequences))
     results = []
     for kind, pinned in (("top", False), ("top and pinned", True)):
         name = f"{kind} logits of {len(case.token_ids)} tokens, in a batch of {slots}"
-        chosen = [each for each in sequences if bool(each.request.pinned_ids) == pinned and not failure]
-        errors = [e for each in chosen for e in _errors(each.request, concatenated(readings[each]), case, columns)]
-        largest = max((float(error.max()) for error in errors), default=np.inf)
-        rms = max((float(np.sqrt(np.mean(error**2))) for error in errors), default=np.inf)
-        results.append(Replayed(name, largest, rms, failure))
+        chosen = {each: found for each, found in readings.items() if bool(each.request.pinned_ids) == pinned}
+        results.append(_compared(name, bundle, case, chosen, failure))
     return results
+
+
+def replay_whole(runner: ModelRunner, bundle: Bundle, case: GoldenCase) -> Replayed:
+    """The case as one chunk, since a GPU has other kernels for a long chunk than for a short one."""
+    sequence = _sequence(bundle, case, 0)
+    readings, failure = _read(runner, case, [sequence], [[Chunk(sequence, sequence.pending)]])
+    return _compared(f"top logits of {len(case.token_ids)} tokens, in one chunk", bundle, case, readings, failure)
+
+
+def edit_fault(runner: ModelRunner) -> str | None:
+    """Hold a step with two edits at one site to their formula, since the golden values have no edits."""
+    bundle = runner.bundle
+    pushes = np.random.default_rng(0).standard_normal((2, bundle.width)) / np.sqrt(bundle.width)
+    vectors = np.zeros((2, bundle.manifest.lensport.edit_rows, bundle.width), np.float32)
+    vectors[:, PUSH] = pushes
+    edits = tuple(Edit(0, own, np.array([0]), needs_twin=False) for own in vectors)
+    plain = EngineRequest(token_ids=bundle.golden.cases[0].token_ids[:1], columns=(Column(0),), keep_activations=True)
+    sequences = [Sequence(plain, slots=(0,)), Sequence(replace(plain, edits=edits), slots=(1,))]
+    outputs = run_alone(runner, [Chunk(sequence, 1) for sequence in sequences])
+    for slot in (0, 1):
+        runner.backend.decoder.release(slot)
+    expected, found = (np.ravel(output.activations) for _, output in outputs if output.activations is not None)
+    for push in pushes:
+        expected = expected + np.linalg.norm(expected) * push
+    is_right = np.linalg.norm(found - expected) <= _EDIT_TOLERANCE * np.linalg.norm(expected)
+    return None if is_right else "an edited step does not give the edited residual"
 
 
 def _sequence(bundle: Bundle, case: GoldenCase, slot: int) -> Sequence:
@@ -85,9 +102,39 @@ def _sequence(bundle: Bundle, case: GoldenCase, slot: int) -> Sequence:
     return Sequence(request, slots=(slot,))
 
 
+def _read(
+    runner: ModelRunner, case: GoldenCase, sequences: list[Sequence], schedule: Iterable[list[Chunk]]
+) -> tuple[Readings, str | None]:
+    """Gives each sequence's readings, or else none and the cause of the failure."""
+    readings: Readings = defaultdict(list)
+    try:
+        _leave_traces(runner, case, len(sequences))
+        for chunks in schedule:
+            for sequence, output in run_alone(runner, chunks):
+                readings[sequence] += [output.reading] if output.reading else []
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        return {}, first_line(error)
+    finally:
+        for slot in range(len(sequences)):
+            runner.backend.decoder.release(slot)
+    return readings, None
+
+
+def _compared(name: str, bundle: Bundle, case: GoldenCase, readings: Readings, failure: str | None) -> Replayed:
+    columns = all_columns(len(bundle.sites))
+    errors = [
+        error
+        for sequence, parts in readings.items()
+        for error in _errors(sequence.request, concatenated(parts), case, columns)
+    ]
+    largest = max((float(error.max()) for error in errors), default=np.inf)
+    rms = max((float(np.sqrt(np.mean(error**2))) for error in errors), default=np.inf)
+    return Replayed(name, largest, rms, failure)
+
+
 def _leave_traces(runner: ModelRunner, case: GoldenCase, slots: int) -> None:
     request = EngineRequest(token_ids=case.token_ids[:-4:-1], columns=())
-    _run(runner, [Chunk(Sequence(request, slots=(slot,)), len(request.token_ids)) for slot in range(slots)], {})
+    run_alone(runner, [Chunk(Sequence(request, slots=(slot,)), len(request.token_ids)) for slot in range(slots)])
     for slot in range(slots):
         runner.backend.decoder.release(slot)
 
@@ -107,17 +154,7 @@ def _schedule(sequences: list[Sequence]) -> Iterator[list[Chunk]]:
         yield [Chunk(each, 1) for each in stepping]
 
 
-def _run(runner: ModelRunner, chunks: list[Chunk], readings: dict[Sequence, list[Reading]]) -> None:
-    for batch in runner.batches(chunks):
-        for chunk, outcome in zip(batch, runner.step(batch), strict=True):
-            if isinstance(outcome, LensportError):
-                raise outcome
-            for result in outcome:
-                if result.reading is not None:
-                    readings[chunk.sequence].append(result.reading)
-
-
-def _errors(request: EngineRequest, reading: Reading, case: GoldenCase, columns: list[int]) -> Iterator[np.ndarray]:
+def _errors(request: EngineRequest, reading: Reading, case: GoldenCase, columns: list[Column]) -> Iterator[np.ndarray]:
     """For each golden position that the request reached."""
     order = np.array([request.columns.index(column) for column in columns])
     for index, golden in enumerate(each for each in case.positions if each.position < len(request.token_ids)):

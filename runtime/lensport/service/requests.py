@@ -65,7 +65,9 @@ class RequestChecker:
         sites = site_indices(bundle, request.sites, bundle.lenses[lens] if "jacobian" in modes else None)
         encoded, interventions = self._encode(request, fields), request.interventions or []
         wanted = [
-            (bundle.sites[site], mode, column_of(site, mode, len(bundle.sites))) for site in sites for mode in modes
+            (bundle.sites[site], mode, column_of(site, mode, lens, len(bundle.sites)))
+            for site in sites
+            for mode in modes
         ]
         columns = tuple(dict.fromkeys(column for _, _, column in wanted))
         prompt_length = len(encoded.token_ids)
@@ -87,6 +89,8 @@ class RequestChecker:
             read_positions=self._read_positions(request, prompt_length, length),
             probes=checked_vectors(request.probes, bundle.width, "probes") if request.probes else None,
             probe_sites=tuple(sites),
+            cache_salt=request.cache_salt,
+            turn_end=encoded.turn_end,
         )
         return PreparedRequest(
             request=checked,
@@ -99,7 +103,7 @@ class RequestChecker:
         )
 
     def prepare_activations(self, fields: Any) -> PreparedRequest:
-        """Its columns are each site's projection, then its residual."""
+        """The engine hands out the columns' vectors, and `cells` say which site and mode each column is."""
         request = typed(fields, ActivationsRequest)
         prepared = self.prepare(
             {key: fields[key] for key in request.__struct_fields__ if key in fields} | {"max_new_tokens": 0}
@@ -109,10 +113,9 @@ class RequestChecker:
         if size > self.limits.max_activation_bytes:
             over = f"over the limit of {self.limits.max_activation_bytes} (max_activation_bytes)"
             raise InvalidRequest(f"these activations take {size} bytes, {over}; name fewer sites or read_positions")
-        columns = tuple(asked.columns[cell.column] for cell in prepared.cells)
         return replace(
             prepared,
-            request=replace(asked, columns=columns, keep_activations=True),
+            request=replace(asked, keep_activations=True),
             ignored=[*unknown_keys(fields, request), *prepared.ignored],
         )
 

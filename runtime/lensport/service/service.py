@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lensport.backend import heap
-from lensport.backend.device import Provider
-from lensport.backend.loading import Backend, open_device
+from lensport.backend.backend import Backend, BackendOptions
+from lensport.backend.providers.provider import Provider
 from lensport.bundle.folder import Bundle
 from lensport.engine.engine import Engine
 from lensport.engine.job import Job
@@ -15,7 +15,7 @@ from lensport.engine.runner import ModelRunner
 from lensport.engine.scheduler import SPARE_SLOTS
 from lensport.service.limits import Limits
 from lensport.service.requests import PreparedRequest, RequestChecker
-from lensport.service.startup import Proven, load_proven
+from lensport.service.startup import VerifiedBackend, load_verified
 from lensport_schemas.messages import PROTOCOL, Done, Meta
 
 # None stands for a stretch of silence.
@@ -23,11 +23,8 @@ Event = Meta | ResultChunk | Done | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    provider: Provider = "auto"
-    device_id: int = 0
-    threads: int | None = None
-    screening: bool = True
+class EngineOptions(BackendOptions):
+    prefix_cache: bool = True
     max_running: int = 8
     stall_timeout: float | None = None
 
@@ -37,12 +34,12 @@ class Service:
     bundle: Bundle
     engine: Engine
     checker: RequestChecker
-    proven: Proven
+    verified: VerifiedBackend
     warnings: list[str]
 
     @property
     def backend(self) -> Backend:
-        return self.proven.runner.backend
+        return self.verified.runner.backend
 
     def prepare(self, fields: Any) -> PreparedRequest:
         """`fields` is a request as plain JSON values."""
@@ -64,9 +61,8 @@ class Service:
                 yield chunk
         finally:
             job.cancel()
-        yield Done(
-            len(token_ids), prompt_length, self._completion(prepared, token_ids[prompt_length:]), job.finish_reason
-        )
+        completion = self._completion(prepared, token_ids[prompt_length:])
+        yield Done(len(token_ids), prompt_length, completion, job.finish_reason, job.cached_tokens)
 
     def _completion(self, prepared: PreparedRequest, generated: list[int]) -> str:
         """Without the EOS, or the stop text and what follows it."""
@@ -97,21 +93,20 @@ class Service:
 def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Service:
     """Refuses to start if the bundle's golden values don't replay here."""
     context = min(limits.max_context, bundle.manifest.lensport.context_length)
-    proven: list[Proven] = []
+    loaded: list[VerifiedBackend] = []
 
-    def load() -> ModelRunner:
-        device = open_device(bundle, options.provider, threads=options.threads, device_id=options.device_id)
-        slots = options.max_running + SPARE_SLOTS
-        proven.append(load_proven(bundle, device, screening=options.screening, slots=slots, context=context))
+    def load() -> tuple[Provider, ModelRunner]:
+        loaded.append(load_verified(bundle, options, slots=options.max_running + SPARE_SLOTS, context=context))
         bundle.held.require_in_place()
-        return proven[0].runner
+        return loaded[0].provider, loaded[0].runner
 
-    engine = Engine(load, max_running=options.max_running, stall_timeout=options.stall_timeout)
+    engine = Engine(
+        load, max_running=options.max_running, stall_timeout=options.stall_timeout, prefix_cache=options.prefix_cache
+    )
     # Loading frees tens of megabytes that would otherwise stay resident.
     heap.return_freed_memory()
-    room, warnings = engine.runner.backend.cache_size.context, []
-    if proven[0].unexpected:
-        warnings.append(f"the fast path failed, so the slower portable decoder is used: {proven[0].fallback}")
+    (verified,) = loaded
+    room, warnings = verified.runner.backend.cache_size.context, [*verified.warnings, *verified.provider.warnings]
     if room < context:
         warnings.append(f"the GPU's free memory holds a context of {room} tokens, not {context}")
-    return Service(bundle, engine, RequestChecker(bundle, limits, min(context, room)), proven[0], warnings)
+    return Service(bundle, engine, RequestChecker(bundle, limits, min(context, room)), verified, warnings)

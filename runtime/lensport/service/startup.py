@@ -1,51 +1,81 @@
 """Load the quickest back end that proves itself on this machine, and say why if that is not the fast path."""
 
 import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from lensport.backend.device import Device
-from lensport.backend.loading import Backend, Loader
+from lensport.backend.backend import Backend, BackendOptions
+from lensport.backend.providers.provider import DoesNotFit, Provider
+from lensport.backend.providers.selection import open_provider
+from lensport.backend.providers.webgpu import WebGpuProvider
 from lensport.bundle.folder import Bundle
 from lensport.engine.runner import ModelRunner
 from lensport.errors import LensportError, first_line
-from lensport.service.replay import replay
+from lensport.service.replay import edit_fault, replay, replay_whole
 
 _REPLAY_SLOTS = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Proven:
-    """`fallback` says why this is not the fast path. It is `unexpected` if that path was tried and failed."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VerifiedBackend:
+    """A back end that has replayed the golden values. `fallback` says why it is not the fast path.
 
+    `passed_over` has the reasons for which `auto` took no GPU, and `warnings` what was tried and failed.
+    """
+
+    provider: Provider
     runner: ModelRunner
     replay_error: float
     fallback: str | None = None
-    unexpected: bool = False
+    passed_over: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
-def load_proven(bundle: Bundle, device: Device, *, screening: bool, slots: int, context: int) -> Proven:
+def load_verified(bundle: Bundle, options: BackendOptions, *, slots: int, context: int) -> VerifiedBackend:
     """Refuses to give a back end whose numbers are wrong."""
-    loader = Loader(bundle, device, screening=screening)
+    provider, passed_over = open_provider(bundle, options)
     slots, context = max(slots, _REPLAY_SLOTS), max(context, len(bundle.golden.cases[-1].token_ids))
-    reason = loader.why_not_fused()
-    unexpected = reason is None
+    reason, warnings = why_portable(provider), []
     if reason is None:
         try:
-            return Proven(*_prove(bundle, loader.fused(slots, context)))
-        except Exception as error:  # Whatever stops the fast path, the portable one may still be right.
+            return replace(_verify(provider, provider.fused(slots, context)), passed_over=passed_over)
+        except DoesNotFit:
+            raise
+        except Exception as error:  # Whatever stops the fast path, a slower one may still be right.
             reason = first_line(error)
         gc.collect()
-    return Proven(*_prove(bundle, loader.portable(slots, context)), reason, unexpected)
+        if isinstance(provider, WebGpuProvider) and options.provider == "auto":
+            del provider
+            on_cpu = load_verified(bundle, replace(options, provider="cpu"), slots=slots, context=context)
+            return replace(on_cpu, warnings=[f"WebGPU failed, so the CPU is used: {reason}", *on_cpu.warnings])
+        if options.decoder == "fused" or isinstance(provider, WebGpuProvider):
+            raise LensportError(f"the fused decoder failed: {reason}")
+        provider.require_working()
+        warnings.append(f"the fast path failed, so the slower portable decoder is used: {reason}")
+    verified = _verify(provider, provider.portable(slots, context))
+    return replace(verified, fallback=reason, passed_over=passed_over, warnings=warnings)
 
 
-def _prove(bundle: Bundle, backend: Backend) -> tuple[ModelRunner, float]:
-    """It doubles as the warm-up. A GPU has time for the long case, in every slot and so through every CUDA graph."""
-    runner, golden, slots = ModelRunner(backend, bundle), bundle.golden, backend.cache_size.slots
-    if backend.fused and backend.device.name == "cuda":
+def why_portable(provider: Provider) -> str | None:
+    """Why the portable decoder is to serve, or None if the fused one is."""
+    if provider.options.decoder == "portable":
+        return "it was asked for"
+    reason = provider.why_not_fused()
+    if reason and provider.options.decoder == "fused":
+        raise LensportError(f"the fused decoder can't serve this bundle: {reason}")
+    return reason
+
+
+def _verify(provider: Provider, backend: Backend) -> VerifiedBackend:
+    """Where steps are captured, the long case runs in every slot, and so through every size of step."""
+    bundle, slots = provider.bundle, backend.cache_size.slots
+    runner, golden = ModelRunner(backend, bundle), bundle.golden
+    if backend.captured:
         results = replay(runner, bundle, golden.cases[-1], slots)
     else:
         results = replay(runner, bundle, golden.cases[0], min(slots, _REPLAY_SLOTS))
-    for result in results:
-        if fault := result.fault(golden):
-            raise LensportError(f"the replay of PyTorch's golden values failed on {backend.device.provider}: {fault}")
-    return runner, max(result.error for result in results)
+    if not provider.validated_at_export:
+        results.append(replay_whole(runner, bundle, golden.cases[-1]))
+    fault = next(filter(None, (result.fault(golden) for result in results)), None) or edit_fault(runner)
+    if fault:
+        raise LensportError(f"the replay of PyTorch's golden values failed on {provider.execution_provider}: {fault}")
+    return VerifiedBackend(provider=provider, runner=runner, replay_error=max(result.error for result in results))

@@ -56,9 +56,10 @@ class VectorService:
             if chunk.activations is not None:
                 vectors[done : done + len(chunk.read)] = chunk.activations
                 done += len(chunk.read)
-        return Vectors(
-            service.meta(prepared), np.array(request.token_ids), positions, vectors[:, 1::2], vectors[:, 0::2]
+        residuals, projections = (
+            vectors[:, [cell.column for cell in prepared.cells if cell.mode == mode]] for mode in ("logit", "jacobian")
         )
+        return Vectors(service.meta(prepared), np.array(request.token_ids), positions, residuals, projections)
 
     def direction(self, fields: Any) -> Direction:
         request, bundle = typed(fields, DirectionRequest), self._service.bundle

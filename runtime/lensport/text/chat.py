@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
@@ -73,6 +74,17 @@ class ChatTemplate:
             raise InvalidRequest("this model's chat template drops or changes the final message, so it can't continue")
         # A template that trimmed the mark's trailing space would have trimmed the message's too.
         return before if after.startswith(" ") else before.rstrip()
+
+    def closed_length(self, chat: Chat, rendered: str) -> int:
+        """How many of the rendered characters belong to closed turns, and not to one that is opened or continued."""
+        messages = chat.messages[:-1] if chat.continues else chat.messages
+        try:
+            closed = self.render(
+                replace(chat, messages=messages, add_generation_prompt=False, continue_final_message=False)
+            )
+        except InvalidRequest:
+            return 0
+        return len(commonprefix([closed, rendered]))  # noqa: RUF071
 
     def unread(self, chat: Chat, rendered: str) -> list[str]:
         """The paths of the chat's keys that the template never names, unless leaving them out changes its text."""

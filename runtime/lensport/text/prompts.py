@@ -15,11 +15,15 @@ from lensport_schemas.manifest import TextRules
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """For a chat, `messages` has each token's message, or None for the template's own text."""
+    """For a chat, `messages` has each token's message, or None for the template's own text.
+
+    `turn_end` is the number of its tokens up to the end of its last closed turn.
+    """
 
     token_ids: list[int]
     messages: list[int | None] | None = None
     ignored: list[str] = field(default_factory=list)
+    turn_end: int | None = None
 
 
 class Prompter:
@@ -47,8 +51,10 @@ class Prompter:
         owners = np.full(len(rendered) + 1, -1)
         for span in message_spans(template, chat, rendered):
             owners[span.start : span.end] = span.message
-        found = [int(owners[start : max(end, start + 1)].max()) for start, end in self.vocabulary.offsets(rendered)]
-        return Encoded(token_ids, [None if owner < 0 else owner for owner in found], template.unread(chat, rendered))
+        offsets, closed = self.vocabulary.offsets(rendered), template.closed_length(chat, rendered)
+        found = [int(owners[start : max(end, start + 1)].max()) for start, end in offsets]
+        messages = [None if owner < 0 else owner for owner in found]
+        return Encoded(token_ids, messages, template.unread(chat, rendered), sum(end <= closed for _, end in offsets))
 
     def text_ids(self, text: str, limit: int | None = None) -> list[int]:
         """With no special tokens added."""

@@ -8,6 +8,8 @@ import { spellings, visible } from "./text.js";
 
 const SILENCE_MS = 12_000;
 const HEALTH_MS = 5_000;
+// This page's chats share the server's cached prefixes with each other, and with no one else's.
+const CACHE_SALT = crypto.getRandomValues(new Uint32Array(4)).join("-");
 const LOST = "The server can't be reached. Check that it is running, then try again.";
 const FROZEN = "The server has stopped answering. It may be frozen or overloaded; check it, then try again.";
 
@@ -99,7 +101,8 @@ export async function fetchModel() {
 
 /** @param {Request} request @param {AbortSignal} signal @returns {AsyncGenerator<Line>} */
 export async function* analyze(request, signal) {
-  const body = /** @type {ReadableStream<BufferSource>} */ ((await call("analyze", request, signal)).body);
+  const response = await call("analyze", { ...request, cache_salt: CACHE_SALT }, signal);
+  const body = /** @type {ReadableStream<BufferSource>} */ (response.body);
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   try {
     for (let rest = "", rested = performance.now(); ; ) {

@@ -1,10 +1,13 @@
-"""How many threads a product should use. ONNX Runtime would count the host's cores, not a container's."""
+"""The cores and the memory that this process may use. In a container they are fewer than the machine's."""
 
 import os
 from pathlib import Path
 
+import psutil
+
 
 def usable_cores(system: Path = Path("/sys")) -> int:
+    """How many threads a product should use. ONNX Runtime would count the host's cores, not a container's."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     # Two hyperthreads share one core's arithmetic units.
     cores = len({_read(system / f"devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in allowed})
@@ -14,6 +17,14 @@ def usable_cores(system: Path = Path("/sys")) -> int:
     if quota.isdigit() and period.isdigit():
         cores = min(cores, int(quota) // int(period))
     return max(1, cores)
+
+
+def available_memory(system: Path = Path("/sys")) -> int:
+    """The bytes that the machine can give without swapping, or a container's limit if that is less."""
+    group = system / "fs/cgroup"
+    limit = _read(group / "memory.max") or _read(group / "memory/memory.limit_in_bytes")
+    available: int = psutil.virtual_memory().available
+    return min(available, int(limit)) if limit.isdigit() else available
 
 
 def _read(path: Path) -> str:

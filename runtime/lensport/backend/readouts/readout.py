@@ -71,8 +71,8 @@ class ScreenCounts:
 class Readout(Protocol):
     counts: ScreenCounts
 
-    def read(self, vectors: Buffer, queries: Sequence[Query], *, replay: bool = False) -> list[Reading]:
-        """All the queries share their products. `replay` says that these shapes will come again."""
+    def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
+        """All the queries share their products."""
 
 
 @dataclass(frozen=True, slots=True)

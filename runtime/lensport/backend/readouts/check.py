@@ -1,4 +1,4 @@
-"""Hold the 16-bit readout to the float32 one, on the same rows and the same device.
+"""Hold the 16-bit readout to the float32 one, which runs on the CPU, on the same rows.
 
 Golden values can't do that: a 16-bit decoder's rounding is far larger than what a readout may add to it.
 """
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from lensport.backend.buffers import Floats
-from lensport.backend.dense_readout import DenseReadout
-from lensport.backend.half_readout import HalfReadout
-from lensport.backend.memory import Memory
-from lensport.backend.readout import Query, Reading
+from lensport.backend.buffers import Buffer, Floats
+from lensport.backend.memory import HostMemory, Memory
+from lensport.backend.readouts.dense import DenseReadout
+from lensport.backend.readouts.half import HalfReadout
+from lensport.backend.readouts.readout import Query, Reading
 from lensport.backend.sampling import Draw, uniform_table
 from lensport.bundle.folder import Bundle
 from lensport.errors import LensportError
@@ -21,23 +21,28 @@ _ROWS, _TOP_K, _DRAWS = 16, 8, 4
 _TOLERANCE = 1e-3
 
 
-def require_agreement(readout: HalfReadout, dense: DenseReadout, bundle: Bundle, memory: Memory) -> None:
-    """Each shape is captured on one set of rows and replayed on another, so a graph that froze its inputs fails."""
-    vectors = memory.upload(np.random.default_rng(0).standard_normal((2 * _ROWS, bundle.width), np.float32))
-    pins, table = (
-        tuple(bundle.golden.cases[0].pinned_token_ids),
-        uniform_table(bundle.manifest.lensport.text.embedding_rows),
-    )
+def require_agreement(
+    readout: HalfReadout, memory: Memory, vectors: Buffer, dense: DenseReadout, bundle: Bundle
+) -> None:
+    """Each shape is run on two sets of rows, so a captured graph that froze its inputs fails.
+
+    The rows are written to the start of `vectors`, which is the buffer that the readout was captured over.
+    """
+    states = np.random.default_rng(0).standard_normal((2 * _ROWS, bundle.width), np.float32)
+    memory.write(vectors.rows(0, len(states)), states)
+    on_host = HostMemory().upload(states)
+    pins = tuple(bundle.golden.cases[0].pinned_token_ids)
+    table = uniform_table(bundle.manifest.lensport.text.embedding_rows)
     for index, rows in enumerate(np.arange(2 * _ROWS).reshape(2, -1)):
-        logits = dense.logits(vectors, rows)
+        logits = dense.logits(on_host, rows)
         real = logits[:, np.isfinite(logits[0])]
         slack = _TOLERANCE * real.std(1, keepdims=True) + 1e-5 * np.abs(real).max(1, keepdims=True)
         draws = [Draw(0.5 * (1 + row), row, index) for row in range(_DRAWS)]
         sampling = [Query(rows[row : row + 1], 1, draw=draw) for row, draw in enumerate(draws)]
         plain = Query(rows, _TOP_K)
         for query in (plain, replace(plain, words_only=True), replace(plain, pinned_ids=pins, normalize=True)):
-            ours, *sampled = readout.read(vectors, [query, *sampling], replay=True)
-            (theirs,) = dense.read(vectors, [query])
+            ours, *sampled = readout.read(vectors, [query, *sampling])
+            (theirs,) = dense.read(on_host, [query])
             checks = _compare(ours, theirs, query, logits, slack)
             checks["samples"] = all(
                 _is_sample(int(reading.ids[0, 0]), logits[row], draw, table, float(slack[row, 0]))

@@ -8,11 +8,14 @@ Rows start as zeros and are never handed on, so one request's NaN can't reach an
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lensport.backend import heap
 from lensport.backend.buffers import Buffer, round_up
+from lensport.backend.decoders.decoder import shape_of
 from lensport.backend.memory import Memory
 from lensport.backend.session import Session
 from lensport.bundle.tensors import STORED
@@ -35,7 +38,9 @@ class SharedCache:
 class GrowingCache:
     def __init__(self, memory: Memory, resize: Session, states: Sequence[State]) -> None:
         self._memory, self._resize, self._states = memory, resize, states
+        self.lengths: dict[int, int] = {}
         self._homes: dict[int, SharedCache] = {}
+        self._checkpoints: dict[int, dict[str, NDArray[Any]]] = {}
 
     def gather(self, slots: list[int], length: int, max_length: int) -> SharedCache:
         """A cache of at least `length` whose rows are exactly these slots', in order, with their state kept."""
@@ -54,23 +59,51 @@ class GrowingCache:
         return target
 
     def release(self, slot: int) -> None:
+        self._leave_home(slot)
+        self.lengths.pop(slot, None)
+        self._checkpoints.pop(slot, None)
+
+    def checkpoint(self, slot: int) -> None:
+        recurrent = [state for state in self._states if "length" not in state.shape]
+        self._checkpoints[slot] = {state.input: self._memory.read(self._row(slot, state)) for state in recurrent}
+
+    def reuse(self, source: int, target: int, length: int) -> None:
+        """The prefix gets a cache of exactly its length, which the next step grows with zeros."""
+        if source == target and length == self.lengths[source]:
+            return
+        own = SharedCache([target], length)
+        for state in self._states:
+            buffer = own.buffers[state.input] = self._zeros(state, 1, length)
+            if "length" in state.shape:
+                self._copy(self._row(source, state), buffer, state)
+            else:
+                self._memory.write(buffer, self._checkpoints[source][state.input])
+        self._leave_home(target)
+        self._homes[target], self.lengths[target] = own, length
+
+    def _row(self, slot: int, state: State) -> Buffer:
+        home = self._homes[slot]
+        return home.buffers[state.input].rows(home.slots.index(slot), 1)
+
+    def _zeros(self, state: State, rows: int, length: int) -> Buffer:
+        return self._memory.zeros(shape_of(state, rows, length), STORED[state.dtype])
+
+    def _leave_home(self, slot: int) -> None:
         if home := self._homes.pop(slot, None):
             home.slots[home.slots.index(slot)] = None
 
     def _move(self, slots: list[int], length: int, spent: Sequence[SharedCache] = ()) -> SharedCache:
         """State by state, freeing the `spent` caches as it goes, so that memory never holds two whole caches."""
         target = SharedCache([*slots], length)
-        sizes = {"batch": len(slots), "length": length}
         for state in self._states:
-            shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in state.shape)
-            buffer = target.buffers[state.input] = self._memory.zeros(shape, STORED[state.dtype])
+            buffer = target.buffers[state.input] = self._zeros(state, len(slots), length)
             for row, slot in enumerate(slots):
-                if home := self._homes.get(slot):
-                    self._copy(home.buffers[state.input].rows(home.slots.index(slot), 1), buffer.rows(row, 1), state)
+                if slot in self._homes:
+                    self._copy(self._row(slot, state), buffer.rows(row, 1), state)
             for cache in spent:
                 del cache.buffers[state.input]
         for slot in slots:
-            self.release(slot)
+            self._leave_home(slot)
             self._homes[slot] = target
         return target
 

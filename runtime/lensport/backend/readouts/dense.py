@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import FLOAT, Buffer, Floats, Ints, equal_parts
 from lensport.backend.memory import HostMemory, host_view
-from lensport.backend.readout import UNRANKED, JointQuery, Query, Reading, ScreenCounts, concatenated, read_in_groups
+from lensport.backend.readouts.readout import (
+    UNRANKED,
+    JointQuery,
+    Query,
+    Reading,
+    ScreenCounts,
+    concatenated,
+    read_in_groups,
+)
 from lensport.backend.session import Call, Session
 
 _OUTPUTS = ("top_ids", "top_logits", "log_normalizers", "sample_logits", "pinned_logits")
@@ -22,7 +30,7 @@ class DenseReadout:
         self._session, self._vocabulary, self._max_rows = session, vocabulary, max_rows
         self._scores = HostMemory().zeros((max_rows, vocabulary), FLOAT) if ranks_on_host else None
 
-    def read(self, vectors: Buffer, queries: Sequence[Query], *, replay: bool = False) -> list[Reading]:
+    def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
         return read_in_groups(queries, lambda query: query.pin_class, lambda _, group: self.read_group(vectors, group))
 
     def read_group(self, vectors: Buffer, queries: Sequence[Query]) -> Reading:

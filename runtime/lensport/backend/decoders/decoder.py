@@ -8,7 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.buffers import Buffer, Floats, Ints
+from lensport.backend.activations import StepActivations
+from lensport.backend.buffers import Floats, Ints
+from lensport.bundle.folder import Bundle
+from lensport_schemas.manifest import State
 
 # Where each part of an edit starts among its rows. The decoders of format 1 take only the rows before `CONSTANT`.
 OWN, TWIN, WRITE, PUSH, CONSTANT, DROP, EDIT_ROWS = 0, 2, 4, 6, 7, 8, 9
@@ -29,7 +32,7 @@ class Edit:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class SequenceInput:
     """Tokens for one cache slot, from position `start`. A feed whose edits need a twin is followed by it."""
 
     slot: int
@@ -43,38 +46,63 @@ class Feed:
         return self.start + len(self.token_ids)
 
 
-@dataclass(frozen=True, slots=True)
-class Activations:
-    """One step's vectors on the device, valid until the next step.
+class Decoder(Protocol):
+    """Runs the model's blocks, and keeps each sequence's state in a numbered slot.
 
-    The residual of site s at token t is row `s * tokens + t`, and feed i starts at token `offsets[i]`. The second
-    half of the rows in use is for projections. `replayed` says that the step has one of the captured shapes.
+    A `recurrent` model's state can't be cut back to an earlier token, only to a checkpoint.
     """
 
-    vectors: Buffer  # [rows, width]
-    tokens: int
-    offsets: list[int]
-    replayed: bool = False
+    recurrent: bool
 
-
-class Decoder(Protocol):
     def batch_key(self, slot: int, start: int, length: int) -> Hashable:
-        """Feeds may share a run only if their keys are equal."""
+        """Inputs may share a run only if their keys are equal."""
 
-    def run(self, feeds: Sequence[Feed], *, project: bool) -> Activations:
+    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
         """`project` says that a projection will be asked for. After a failure the feeds' slots must be released."""
 
     def release(self, slot: int) -> None:
         """Forget the slot's sequence."""
 
+    def checkpoint(self, slot: int) -> None:
+        """Keep a copy of the slot's recurrent state as it is now, in place of any earlier copy."""
 
-def edit_inputs(feeds: Sequence[Feed], sites: int, width: int) -> dict[str, NDArray[Any]]:
+    def reuse(self, source: int, target: int, length: int) -> None:
+        """Make `target` hold the first `length` tokens of `source`, and no trace of any later one.
+
+        `target` is an empty slot, or `source` itself. For a recurrent model it is `source`, and `length` is either all
+        that the slot holds or the length at its checkpoint.
+        """
+
+
+def is_recurrent(states: Sequence[State]) -> bool:
+    return any("length" not in state.shape for state in states)
+
+
+def shape_of(state: State, batch: int, length: int) -> tuple[int, ...]:
+    sizes = {"batch": batch, "length": length}
+    return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in state.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderShape:
+    """The sizes of a decoder's inputs and outputs. `edit_rows` is how many rows of an edit its graph takes."""
+
+    sites: int
+    width: int
+    edit_rows: int
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "DecoderShape":
+        return cls(len(bundle.sites), bundle.width, bundle.manifest.lensport.edit_rows)
+
+
+def edit_inputs(feeds: Sequence[SequenceInput], shape: DecoderShape) -> dict[str, NDArray[Any]]:
     """`edit_vectors`, `edit_index` `[rounds, sites, tokens]` and `edit_twins` `[tokens]`, over all the feeds."""
+    sites, width, rows = shape.sites, shape.width, shape.edit_rows
     counts = Counter((feed.slot, edit.site) for feed in feeds for edit in feed.edits)
     tokens = sum(len(feed.token_ids) for feed in feeds)
     index = np.zeros((max(counts.values(), default=0), sites, tokens), np.int64)
     twins = np.arange(tokens, dtype=np.int64)
-    rows = max((len(edit.vectors) for feed in feeds for edit in feed.edits), default=CONSTANT)
     vectors = [np.zeros((rows, width), np.float32)]
     offset = 0
     for feed in feeds:

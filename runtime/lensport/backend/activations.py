@@ -1,0 +1,68 @@
+"""One step's residuals and projections, and which row of their buffer holds which."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lensport.backend.buffers import FLOAT, Buffer, Ints
+from lensport.backend.memory import Memory
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """What is read at a position: a site's residual, carried by the J of the bundle's lens number `lens`.
+
+    With no lens it is the residual itself, which is what the logit lens decodes.
+    """
+
+    site: int
+    lens: int | None = None
+
+
+def activation_buffer(memory: Memory, sites: int, max_tokens: int, width: int) -> Buffer:
+    """Room for each token's residual and projection at each site."""
+    return memory.zeros((2 * sites * max_tokens, width), FLOAT)
+
+
+class StepActivations:
+    """The rows of `vectors` that one step has filled. They are valid until the next step.
+
+    The residuals come first, a site at a time: with 3 tokens, site 2's residual at token 1 is row 2 * 3 + 1.
+    Projections follow in the order in which they are placed. Input number i of the step starts at token `offsets[i]`.
+    `replayed` says that the step had one of the shapes that were captured at start-up.
+    """
+
+    def __init__(self, vectors: Buffer, sites: int, tokens: int, offsets: list[int], *, replayed: bool = False) -> None:
+        self.vectors = vectors  # [rows, width]
+        self.sites = sites
+        self.tokens = tokens
+        self.offsets = offsets
+        self.replayed = replayed
+        self._width = vectors.shape[1]
+        self._used_rows = sites * tokens
+        self._residual_rows = np.arange(sites * tokens).reshape(sites, tokens)
+        self._projection_rows = np.zeros((sites, tokens), np.int64)
+
+    @property
+    def residuals(self) -> Buffer:
+        """`[sites, tokens, width]`"""
+        return self.vectors.reshaped(self.sites, self.tokens, self._width)
+
+    def place_projections(self, sites: Ints, tokens: Ints) -> Buffer:
+        """Give the `[sites, tokens, width]` that these projections are to be written to."""
+        first, count = self._used_rows, len(sites) * len(tokens)
+        self._projection_rows[sites[:, None], tokens] = np.arange(first, first + count).reshape(len(sites), len(tokens))
+        self._used_rows += count
+        return self.vectors.rows(first, count).reshaped(len(sites), len(tokens), self._width)
+
+    def discard_projections(self) -> None:
+        """Make their rows free to be placed again."""
+        self._used_rows = self.sites * self.tokens
+
+    def rows(self, columns: Sequence[Column], tokens: Ints) -> Ints:
+        """`[tokens, columns]`: the row of `vectors` that holds each."""
+        sites = np.array([column.site for column in columns], np.int64)
+        projected = np.array([column.lens is not None for column in columns], np.bool_)
+        cells = (sites, tokens[:, None])
+        return np.where(projected, self._projection_rows[cells], self._residual_rows[cells])

@@ -1,0 +1,160 @@
+"""Run the fused decoder over a slot cache: any mix of prompts and steps, at the cost of their own tokens.
+
+Tokens go through the blocks packed, one after another. Attention sees them padded, with a row for each slot, and
+recurrent layers see them in order of slot. A captured step has fixed shapes, so there token i is simply slot i's.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lensport.backend.activations import StepActivations, activation_buffer
+from lensport.backend.buffers import FLOAT, Buffer, power_of_two
+from lensport.backend.decoders.decoder import DecoderShape, SequenceInput, edit_inputs
+from lensport.backend.decoders.slot_cache import SlotCache
+from lensport.backend.memory import Memory
+from lensport.backend.session import Call, Inputs, Replay, Session
+from lensport.backend.staging import Staging
+
+Arrays = dict[str, NDArray[Any]]
+_KEPT_BINDINGS = 64
+# The edits that one captured step can hold, counting one for each site and request.
+_CAPTURED_EDITS = 256
+
+
+class FusedDecoder:
+    def __init__(
+        self, memory: Memory, session: Session, cache: SlotCache, shape: DecoderShape, max_tokens: int
+    ) -> None:
+        self.cache = cache
+        self.recurrent = cache.is_recurrent
+        self._memory, self._session, self._shape = memory, session, shape
+        self._vectors = activation_buffer(memory, shape.sites, max_tokens, shape.width)
+        self._inputs, self._step_inputs = Staging(memory), Staging(memory)
+        self._edit_table = memory.zeros((_CAPTURED_EDITS, shape.edit_rows, shape.width), FLOAT)
+        self._written_edits = np.zeros(0, FLOAT)
+        # Binding every state takes longer than a thin model's whole step.
+        self._call_over = lru_cache(_KEPT_BINDINGS)(lambda slots: session.call().bind(*cache.bindings(slots)))
+        # By the number of slots, and the rounds of edits.
+        self._replays: dict[tuple[int, int], Replay] = {}
+
+    def capture(self, rounds: Sequence[int]) -> list[StepActivations]:
+        """Capture the steps of one token for each slot, with each of these numbers of edits at a site.
+
+        Every slot is idle meanwhile, since capturing runs a step more than once. Gives each size's activations.
+        """
+        sizes = sorted({self._bucket_of(slot) for slot in range(self.cache.size.slots)})
+        longest = np.array(self.cache.size.capacity, np.int32)
+        steps = [StepActivations(self._vectors, self._shape.sites, size, [], replayed=True) for size in sizes]
+        for step in steps:
+            states, next_states = self.cache.bindings(range(step.tokens))
+            for count in rounds:
+                staged = self._upload_step([], edit_inputs([], self._shape), step.tokens, count)
+                inputs: Inputs = {**states, **staged, "edit_vectors": self._edit_table, "longest": longest}
+                self._replays[step.tokens, count] = self._session.capture(inputs, next_states | _residuals(step))
+        return steps
+
+    def batch_key(self, slot: int, start: int, length: int) -> Hashable:
+        return None
+
+    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        for feed in feeds:
+            self.cache.lengths[feed.slot] = feed.end
+        edits = edit_inputs(feeds, self._shape)
+        if all(len(feed.token_ids) == 1 for feed in feeds) and len(edits["edit_vectors"]) <= _CAPTURED_EDITS:
+            size, rounds = self._bucket_of(max(feed.slot for feed in feeds)), len(edits["edit_index"])
+            rounds = rounds and power_of_two(rounds)
+            if (size, rounds) in self._replays:
+                return self._replay(feeds, edits, size, rounds)
+        return self._run_packed(feeds, edits)
+
+    def release(self, slot: int) -> None:
+        self.cache.clear(slot)
+
+    def checkpoint(self, slot: int) -> None:
+        self.cache.checkpoint(slot)
+
+    def reuse(self, source: int, target: int, length: int) -> None:
+        self.cache.reuse(source, target, length)
+
+    def _run_packed(self, feeds: Sequence[SequenceInput], edits: Arrays) -> StepActivations:
+        slots = range(min(feed.slot for feed in feeds), max(feed.slot for feed in feeds) + 1)
+        counts = np.array([len(feed.token_ids) for feed in feeds])
+        offsets, tokens, longest = counts.cumsum() - counts, int(counts.sum()), int(counts.max())
+        within = np.arange(tokens) - np.repeat(offsets, counts)
+        packing = np.repeat([(feed.slot - slots.start) * longest for feed in feeds], counts) + within
+        padding = np.zeros(len(slots) * longest, np.int64)
+        padding[packing] = np.arange(tokens)
+        arrays = {
+            "token_ids": np.array([i for feed in feeds for i in feed.token_ids], np.int64)[:, None],
+            "positions": (np.repeat([feed.start for feed in feeds], counts) + within)[:, None],
+            "packing": packing,
+            "padding": padding.reshape(len(slots), longest),
+            **self._slot_inputs(feeds, slots),
+            **edits,
+            "edit_index": edits["edit_index"][..., None],
+        }
+        if self.recurrent:
+            places = np.repeat([arrays["slot_offsets"][feed.slot - slots.start] for feed in feeds], counts) + within
+            arrays |= {"token_order": places, "slot_order": np.zeros(len(arrays["real_tokens"]), np.int64)}
+            arrays["slot_order"][places] = np.arange(tokens)
+        bound = np.array(self.cache.lengths.max(), np.int32)
+        inputs: Inputs = {**self._inputs.upload(arrays), "longest": bound}
+        activations = StepActivations(self._vectors, self._shape.sites, tokens, offsets.tolist())
+        call: Call = self._call_over(slots)
+        call.bind(inputs, _residuals(activations)).run()
+        return activations
+
+    def _replay(self, feeds: Sequence[SequenceInput], edits: Arrays, size: int, rounds: int) -> StepActivations:
+        table = edits["edit_vectors"]
+        if rounds and not np.array_equal(table, self._written_edits):
+            self._memory.write(self._edit_table.rows(0, len(table)), table)
+            self._written_edits = table
+        self._upload_step(feeds, edits, size, rounds)
+        self._replays[size, rounds]()
+        return StepActivations(self._vectors, self._shape.sites, size, [feed.slot for feed in feeds], replayed=True)
+
+    def _upload_step(self, feeds: Sequence[SequenceInput], edits: Arrays, size: int, rounds: int) -> dict[str, Buffer]:
+        """Spare rounds and idle slots get edit 0, which changes nothing."""
+        slots, in_order = np.array([feed.slot for feed in feeds], np.int64), np.arange(size)
+        token_ids, positions = np.zeros((2, size, 1), np.int64)
+        token_ids[slots, 0] = [feed.token_ids[0] for feed in feeds]
+        positions[slots, 0] = [feed.start for feed in feeds]
+        index, twins = np.zeros((rounds, self._shape.sites, size), np.int64), np.arange(size)
+        index[: len(edits["edit_index"]), :, slots] = edits["edit_index"]
+        twins[slots] = slots[edits["edit_twins"]]
+        arrays = {
+            "token_ids": token_ids,
+            "positions": positions,
+            "packing": in_order,
+            "padding": in_order[:, None],
+            "edit_index": index[..., None],
+            "edit_twins": twins,
+            **self._slot_inputs(feeds, range(size)),
+        }
+        if self.recurrent:
+            arrays |= {"token_order": in_order, "slot_order": in_order}
+        return self._step_inputs.upload(arrays)
+
+    def _slot_inputs(self, feeds: Sequence[SequenceInput], slots: range) -> Arrays:
+        """A slot with a count of 0 is idle, and its state stays as it is. Recurrent layers give it one filler token."""
+        counts = np.zeros(len(slots), np.int32)
+        for feed in feeds:
+            counts[feed.slot - slots.start] = len(feed.token_ids)
+        arrays = {"counts": counts, "last_positions": np.maximum(self.cache.lengths[slots.start : slots.stop] - 1, 0)}
+        if self.recurrent:
+            filled, busy = np.maximum(counts, 1), (counts > 0)[:, None, None]
+            offsets = np.concatenate([[0], filled.cumsum()], dtype=np.int32)
+            arrays |= {"slot_offsets": offsets, "busy_slots": busy, "real_tokens": np.repeat(busy, filled, 0)}
+        return arrays
+
+    def _bucket_of(self, highest_slot: int) -> int:
+        return min(power_of_two(highest_slot + 1), self.cache.size.slots)
+
+
+def _residuals(activations: StepActivations) -> dict[str, Buffer]:
+    sites, tokens, width = activations.residuals.shape
+    return {"residuals": activations.residuals.reshaped(sites, tokens, 1, width)}

@@ -1,0 +1,134 @@
+"""WebGPU's decoder: one sequence in each run, and a cache of its own for each sequence.
+
+WebGPU's buffers have no views, and its attention can't leave a row idle, so sequences can't share an allocation. The
+residuals come to the host, where rows can be picked from them.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from lensport.backend.activations import StepActivations, activation_buffer
+from lensport.backend.buffers import Floats, equal_parts, round_up
+from lensport.backend.decoders.decoder import DecoderShape, SequenceInput, edit_inputs, is_recurrent, shape_of
+from lensport.backend.memory import HostMemory, host_view
+from lensport.backend.opaque import DeviceTensor, OpaqueSession, Upload
+from lensport_schemas.manifest import State
+
+_CAPACITY_MULTIPLE = 128
+_GROWTH = 1.5
+
+
+@dataclass(frozen=True, slots=True)
+class SingleSessions:
+    """`editing` stops at each site for a loop that the CPU drives. `resize` cuts and grows a cache.
+
+    The two decoders may be given at most `longest_run` tokens at once.
+    """
+
+    plain: OpaqueSession
+    editing: OpaqueSession
+    resize: OpaqueSession
+    longest_run: int
+
+
+@dataclass(slots=True)
+class _Cache:
+    """Keys and values are updated in place. Each run makes new recurrent state, so a checkpoint only keeps the old."""
+
+    attention: dict[str, DeviceTensor]
+    recurrent: dict[str, DeviceTensor]
+    capacity: int
+    length: int = 0
+    checkpoint: dict[str, DeviceTensor] = field(default_factory=dict)
+
+
+class SingleDecoder:
+    def __init__(
+        self, sessions: SingleSessions, upload: Upload, states: Sequence[State], shape: DecoderShape, max_tokens: int
+    ) -> None:
+        self.recurrent = is_recurrent(states)
+        self._sessions, self._upload, self._states, self._shape = sessions, upload, states, shape
+        self._vectors = activation_buffer(HostMemory(), shape.sites, max_tokens, shape.width)
+        self._caches: dict[int, _Cache] = {}
+
+    def batch_key(self, slot: int, start: int, length: int) -> Hashable:
+        """The sequences of a step run in turn, and still share its readout."""
+        return None
+
+    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        counts = np.array([len(feed.token_ids) for feed in feeds])
+        offsets = (counts.cumsum() - counts).tolist()
+        activations = StepActivations(self._vectors, self._shape.sites, int(counts.sum()), offsets)
+        residuals = host_view(activations.residuals)
+        # Backwards, since a twin follows the sequence that needs its residuals.
+        for feed, offset in reversed(list(zip(feeds, offsets, strict=True))):
+            count, has_twin = len(feed.token_ids), any(edit.needs_twin for edit in feed.edits)
+            own, twin = residuals[:, offset : offset + count], residuals[:, offset + count : offset + 2 * count]
+            for part in equal_parts(count, self._sessions.longest_run):
+                run = replace(feed, start=feed.start + part.start, token_ids=feed.token_ids[part])
+                own[:, part] = self._run_one(run, twin[:, part] if has_twin else None)
+        return activations
+
+    def release(self, slot: int) -> None:
+        self._caches.pop(slot, None)
+
+    def checkpoint(self, slot: int) -> None:
+        self._caches[slot].checkpoint = self._caches[slot].recurrent
+
+    def reuse(self, source: int, target: int, length: int) -> None:
+        cache = self._caches[source]
+        if source != target or length < cache.length:
+            attention = self._resized(cache, length, cache.capacity)
+            self._caches[target] = _Cache(attention, cache.checkpoint, cache.capacity, length, cache.checkpoint)
+
+    def _run_one(self, feed: SequenceInput, twin: Floats | None) -> Floats:
+        """The residuals, and those of the twin, are `[sites, tokens, width]`."""
+        cache = self._cache_for(feed)
+        inputs = {
+            "token_ids": np.array(feed.token_ids, np.int64)[:, None],
+            "positions": np.arange(feed.start, feed.end)[:, None],
+            "last_positions": np.array([feed.end - 1], np.int32),
+            "longest": np.array(feed.end, np.int32),
+            **cache.attention,
+            **cache.recurrent,
+        }
+        session = self._sessions.plain
+        if feed.edits:
+            edits, session = edit_inputs([feed], self._shape), self._sessions.editing
+            if twin is None:
+                twin = np.zeros((self._shape.sites, len(feed.token_ids), self._shape.width), np.float32)
+            inputs |= {
+                "edit_vectors": edits["edit_vectors"],
+                "edit_index": edits["edit_index"][..., None],
+                "twin_residuals": np.ascontiguousarray(twin[:, :, None]),
+            }
+        next_states = {state.output: cache.attention.get(state.input) for state in self._states}
+        found = session.run(inputs, ["residuals"], next_states)
+        cache.recurrent = {state.input: found[state.output] for state in self._states if state.input in cache.recurrent}
+        cache.length = feed.end
+        residuals: Floats = found["residuals"][:, :, 0]
+        return residuals
+
+    def _cache_for(self, feed: SequenceInput) -> _Cache:
+        capacity = round_up(min(math.ceil(_GROWTH * feed.end), feed.max_length), _CAPACITY_MULTIPLE)
+        cache = self._caches.get(feed.slot)
+        if cache is None:
+            cache = self._caches[feed.slot] = _Cache({}, {}, capacity)
+            for state in self._states:
+                zeros = self._upload(np.zeros(shape_of(state, 1, capacity), np.float32))
+                (cache.attention if "length" in state.shape else cache.recurrent)[state.input] = zeros
+        elif feed.end > cache.capacity:
+            cache.attention, cache.capacity = self._resized(cache, cache.length, capacity), capacity
+        return cache
+
+    def _resized(self, cache: _Cache, length: int, capacity: int) -> dict[str, DeviceTensor]:
+        """New keys and values, which hold the first `length` tokens and then zeros."""
+        resized = {}
+        for name, tensor in cache.attention.items():
+            _, heads, _, width = tensor.shape()
+            sizes = {"length": np.array([length]), "zeros_shape": np.array([1, heads, capacity - length, width])}
+            resized[name] = self._sessions.resize.run({"state": tensor, **sizes}, (), {"resized": None})["resized"]
+        return resized

@@ -1,0 +1,1 @@
+"""Readouts turn residuals and projections into top tokens, pinned ranks and log-probabilities."""
