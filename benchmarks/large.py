@@ -32,6 +32,20 @@ def peak_anonymous_bytes(command):
     return peak
 
 
+def served_rows(bundle, mode):
+    start = time.perf_counter()
+    with serving(bundle, "--provider", "cpu", mode) as server:
+        ready = time.perf_counter() - start
+        timed = timed_request(server, input_token_ids=prompt_ids(bundle, 16), max_new_tokens=8)
+        memory = psutil.Process(server.process.pid).memory_info()
+    return {
+        f"{mode}: ready": f"{ready:.0f} s",
+        f"{mode}: a request of 16 + 8 tokens, all sites": f"{timed.seconds:.1f} s",
+        f"{mode}: resident memory": f"{1e-9 * memory.rss:.2f} GB",
+        f"{mode}: of which anonymous": f"{1e-9 * (memory.rss - memory.shared):.2f} GB",
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen3-0.6b", choices=SHAPES)
@@ -42,18 +56,13 @@ def main():
         bundle, start = Path(scratch, "bundle"), time.perf_counter()
         peak = peak_anonymous_bytes(export_command(model, bundle, options.dtype))
         exported, size = time.perf_counter(), gigabytes(bundle.rglob("*"))
-        with serving(bundle) as server:
-            ready = time.perf_counter() - exported
-            timed = timed_request(server, input_token_ids=prompt_ids(bundle, 16), max_new_tokens=8)
-            resident = psutil.Process(server.process.pid).memory_info().rss
+        served = served_rows(bundle, "--no-low-memory") | served_rows(bundle, "--low-memory")
     rows = {
         "Checkpoint": gigabytes(model.glob("*.safetensors")),
         "Export": f"{exported - start:.0f} s",
         "Export's peak anonymous memory": f"{1e-9 * peak:.2f} GB",
         "Bundle": size,
-        "Server ready": f"{ready:.0f} s",
-        "Request of 16 + 8 tokens, all sites": f"{timed.seconds:.1f} s",
-        "Server's resident memory": f"{1e-9 * resident:.2f} GB",
+        **served,
     }
     print_table([hardware(), f"{options.shape}, {options.dtype}"], rows.items())
 

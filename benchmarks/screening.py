@@ -4,6 +4,7 @@ import argparse
 import inspect
 import sys
 import textwrap
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,18 @@ SCRIPTS = (
 )
 TEXTS = {"prose": TEXT, "code": inspect.getsource(textwrap.TextWrapper._wrap_chunks)[900:], "scripts": SCRIPTS}
 FLOAT32_ULPS, WINDOW = 16, 128
+LOGPROB_TOLERANCE = 0.005
+
+
+@dataclass
+class Comparison:
+    model: str
+    rows: int
+    redone: float
+    ties: int
+    wrong: int
+    redone_for_logprobs: float
+    logprob_error: float
 
 
 def windows(ids, positions):
@@ -36,6 +49,7 @@ def compare(bundle, rows_wanted, texts):
     That is a few ulps or, where a logit is a small sum of large terms, what the row's agreeing tokens differ by.
     """
     rows = ties = wrong = 0
+    logprob_error = 0.0
     with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
         readout = fast._backend.service.backend.readout.counts
         positions = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
@@ -53,8 +67,15 @@ def compare(bundle, rows_wanted, texts):
             rounding = np.maximum(2 * (gaps * (ids_a == ids_b)).max(-1), FLOAT32_ULPS * np.spacing(np.abs(b).max(-1)))
             close = gaps.max(-1) <= rounding
             rows, ties, wrong = rows + differs.size, ties + (differs & close).sum(), wrong + (differs & ~close).sum()
-        redone = readout.redone / readout.screened
-    return [manifest_of(bundle)["model"]["repo_id"], rows, f"{redone:.2%}", int(ties), int(wrong)]
+        before = replace(readout)
+        for number, piece in enumerate(pieces):
+            request = {"input_token_ids": piece, "max_new_tokens": 0, "filter_non_word_tokens": number % 4 == 3}
+            ours, theirs = (lens.analyze(**request, logprobs=True).collect() for lens in (fast, dense))
+            logprob_error = max(logprob_error, np.abs(ours.top_logprobs - theirs.top_logprobs).max())
+        redone = before.redone / before.screened
+        redone_for_logprobs = (readout.redone - before.redone) / (readout.screened - before.screened)
+    name = manifest_of(bundle)["model"]["repo_id"]
+    return Comparison(name, rows, redone, int(ties), int(wrong), redone_for_logprobs, float(logprob_error))
 
 
 def main():
@@ -64,9 +85,12 @@ def main():
     parser.add_argument("--text", type=Path, action="append", default=[], help="one more text file")
     options = parser.parse_args()
     texts = [*TEXTS.values(), *(path.read_text(encoding="utf-8") for path in options.text)]
-    rows = [compare(bundle, options.rows, texts) for bundle in options.bundles]
+    found = [compare(bundle, options.rows, texts) for bundle in options.bundles]
+    rows = [[each.model, each.rows, f"{each.redone:.2%}", each.ties, each.wrong] for each in found]
     print_table(["Model", "Rows", "Redone densely", "Differ by a float32 tie", "Differ otherwise"], rows)
-    sys.exit(any(row[-1] for row in rows))
+    rows = [[each.model, f"{each.redone_for_logprobs:.2%}", f"{each.logprob_error:.4f}"] for each in found]
+    print_table(["With log-probabilities", "Redone densely", "Largest error"], rows)
+    sys.exit(any(each.wrong or each.logprob_error > LOGPROB_TOLERANCE for each in found))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ def race(bundle, server, pytorch, optimum, gauge, repeats):
             answers["ours"] = ours(new, pinned_token_ids=pins, logprobs=pinned)
             times["first", new, pinned].append(answers["ours"]["first"])
             gauge.sample()
+            if not new and not pinned:
+                answers["logprobs"] = ours(new, logprobs=True)
             if new and optimum and not pinned:
                 answers["optimum"] = optimum.ask(method="generate", ids=ids, new_tokens=new)
                 answers["bare"] = ours(new, sites=[])
@@ -85,6 +87,8 @@ def measure(bundle, options, tables):
             request = f"{name}, {PROMPT} + {new}" + f", log-probabilities and {PINS} pins" * pinned
             seconds = [f"{each:.2f}" for each in (plain, tuned, ours, floor, first)]
             tables["lenses"].append([request, *seconds[:3], f"{min(plain, tuned) / ours:.2f}x", *seconds[3:]])
+        without, with_logprobs = times["ours", 0, False], times["logprobs", 0, False]
+        tables["logprobs"].append([name, f"{without:.2f}", f"{with_logprobs:.2f}", f"{with_logprobs / without:.2f}"])
         memory = [f"{resident(process):.0f}" for process in (server.process, pytorch.process)]
         tables["footprint"].append([name, f"{start_up:.1f}", f"{pytorch.start_up:.1f}", *memory])
         if optimum:
@@ -110,6 +114,7 @@ def main():
     print(f"{hardware()}; medians of {options.repeats}\n")
     header = ["Seconds", "Plain", "Tuned", "lensport", "Against the quicker", "Floor", "First line"]
     print_table(header, tables["lenses"])
+    print_table([f"Seconds, {PROMPT} + 0", "Plain", "With log-probabilities", "Ratio"], tables["logprobs"])
     print_table([f"No lens, {PROMPT} + {NEW_TOKENS}", "optimum", "lensport", "Ratio", "Logit gap"], tables["optimum"])
     print_table(["", "Ready (s)", "PyTorch ready (s)", "Resident (MB)", "PyTorch resident (MB)"], tables["footprint"])
     print_table(["The machine, during", "Float32 GFLOP/s", "Int8 GOP/s", "GB/s"], tables["rates"])
