@@ -1,44 +1,54 @@
 """One request's stream, as typed messages."""
 
 import itertools
-import tempfile
-import weakref
-from collections.abc import Generator
+import zlib
+from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 import msgspec
 
+from lensport.client.answers import StreamMessage, decode_lines
 from lensport.client.grid import Grid
 from lensport.errors import LensportError
 from lensport_schemas.messages import Done, Meta, Prompt, Token
 
-StreamMessage = Meta | Prompt | Token | Done
-_MOST_KEPT_BYTES = 2**22
+_UNPACKER: msgspec.msgpack.Decoder[StreamMessage] = msgspec.msgpack.Decoder(StreamMessage)
 
 
 class Analysis:
     """Iterate for `Meta`, `Prompt`, each `Token` and `Done` as they arrive, or `collect()` them.
 
     An error line is raised as a `LensportError`. A refused request raises before there is an `Analysis`.
+    `Lens.analyze` makes one. To make your own, give it a generator of typed `messages`, or of the stream's `lines`.
     """
 
-    def __init__(self, request: dict[str, Any], messages: Generator[StreamMessage, None, None]) -> None:
-        self._request, self._source = request, messages
-        # `collect` needs what was iterated too. That is a hundred kilobytes a position, so it waits in a file.
-        self._iterated = tempfile.SpooledTemporaryFile(_MOST_KEPT_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._iterated.close)
+    def __init__(
+        self,
+        request: dict[str, Any],
+        messages: Generator[StreamMessage, None, None] | Generator[bytes, None, None] | None = None,
+        *,
+        lines: Generator[bytes, None, None] | None = None,
+    ) -> None:
+        source = messages if lines is None else lines
+        if source is None or (lines is not None and messages is not None):
+            raise TypeError("Analysis takes exactly one of messages and lines")
+        self._request, self._source = request, source
+        # `collect` needs what was iterated too. As objects that would be a hundred kilobytes for each position, so
+        # it is kept compressed.
+        self._iterated: list[bytes] = []
         self._collected: list[StreamMessage] = []
-        first = next(messages)
+        stream = _typed(source)
+        first = next(stream)
         if not isinstance(first, Meta):
             raise LensportError("the stream did not start with `meta`")
-        self.meta, self._messages = first, itertools.chain([first], messages)
+        self.meta, self._messages = first, itertools.chain([first], stream)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> StreamMessage:
         message = next(self._messages)
-        self._iterated.write(msgspec.json.encode(message) + b"\n")
+        self._iterated.append(zlib.compress(msgspec.msgpack.encode(message), level=1))
         return message
 
     def __enter__(self) -> Self:
@@ -49,10 +59,8 @@ class Analysis:
 
     def collect(self) -> Grid:
         """Read to the end. Messages that were already iterated are included."""
-        for message in self._messages:
-            self._collected.append(message)
-        self._iterated.seek(0)
-        seen = [*map(msgspec.json.Decoder(StreamMessage).decode, self._iterated), *self._collected]
+        self._collected.extend(self._messages)
+        seen = [*(_UNPACKER.decode(zlib.decompress(packed)) for packed in self._iterated), *self._collected]
         meta, done = seen[:1] and seen[0], seen[-1:] and seen[-1]
         if not isinstance(meta, Meta) or not isinstance(done, Done):
             raise LensportError("the stream did not run from `meta` to `done`")
@@ -63,3 +71,10 @@ class Analysis:
         """Stop early, and free the model for other work."""
         self._source.close()
         self._messages = itertools.chain()
+
+
+def _typed(source: Iterator[Any]) -> Iterator[StreamMessage]:
+    """Lines may also come as the second argument, so the first item says which of the two this is."""
+    first = next(source, b"")
+    items: Iterator[Any] = itertools.chain([first], source)
+    return decode_lines(items) if isinstance(first, bytes) else items

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.client import lens as synchronous
-from lensport.client.analysis import Analysis, StreamMessage
+from lensport.client.analysis import Analysis
+from lensport.client.answers import StreamMessage
 from lensport.client.grid import Grid
 from lensport.client.lens import Activations, Lens
 from lensport_schemas.messages import Decomposition, PromptToken, TopToken

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from lensport.backend.readouts.readout import concatenated
 from lensport.bundle.lenses import listed_lenses
-from lensport.client.analysis import StreamMessage
+from lensport.client.answers import StreamMessage
 from lensport.client.ranks import Ranks
 from lensport.outputs.numbers import report
 from lensport.outputs.typed import MessageBuilder

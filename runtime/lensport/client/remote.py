@@ -9,19 +9,16 @@ import httpx2
 import msgspec
 import numpy as np
 
-from lensport.client.analysis import StreamMessage
+from lensport.client.answers import StreamMessage, decode_lines, is_cut_short, refusal_of
 from lensport.client.ranks import Ranks
-from lensport.errors import LensportError, Unreachable, brief, error_of, first_line
+from lensport.errors import LensportError, Unreachable, first_line
 from lensport.outputs.tensors import decode_vectors
 from lensport.service.vectors import Vectors
 from lensport_schemas import routes
-from lensport_schemas.messages import Decomposition, Direction, Done, Error, Message, PromptToken, Token, Tokenized
+from lensport_schemas.messages import Decomposition, Direction, PromptToken, Token, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
-# What a proxy answers while the server behind it is busy, starting or down.
-_GATEWAY_STATUSES = (408, 429, 502, 503, 504)
-_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
 class Remote:
@@ -37,10 +34,16 @@ class Remote:
     def request(self, path: str, body: bytes | None = None) -> Iterator[httpx2.Response]:
         """A GET, or with a body a POST, whose answer is read as it arrives."""
         method, headers = ("GET", {}) if body is None else ("POST", {"Content-Type": "application/json"})
+        if self._client.is_closed:
+            raise LensportError("this lens was closed")
         try:
             with self._client.stream(method, self.url + path, content=body, headers=headers) as response:
                 yield response
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
+            # Its text would quote a bad header, and so the token.
+            cause = "a header is not valid" if isinstance(error, httpx2.LocalProtocolError) else first_line(error)
+            raise LensportError(f"can't send a request to {self.url}: {cause}") from None
+        except httpx2.HTTPError as error:
             raise Unreachable(f"no answer from {self.url}: {first_line(error)}") from error
 
     def json(self, path: str, body: bytes | None = None, kind: Any = dict) -> Any:
@@ -49,6 +52,8 @@ class Remote:
             try:
                 return msgspec.json.decode(response.read(), type=kind)
             except ValueError as error:
+                if is_cut_short(response.content, error):
+                    raise Unreachable(f"the answer of {self.url}{path} was cut short") from error
                 raise LensportError(f"{self.url}{path} is not the protocol's JSON: {error}") from error
 
     def manifest(self) -> dict[str, Any]:
@@ -61,7 +66,7 @@ class Remote:
     def messages(self, body: bytes) -> Generator[StreamMessage, None, None]:
         with self.request(routes.ANALYZE, body) as response:
             self._require_ok(response)
-            yield from _decode(split_lines(response))
+            yield from decode_lines(split_lines(response))
 
     def prompt_tokens(self, fields: dict[str, Any]) -> list[PromptToken]:
         return self.tokenize(json.dumps(fields).encode()).tokens
@@ -82,7 +87,11 @@ class Remote:
     def activations(self, body: bytes) -> Vectors:
         with self.request(routes.ACTIVATIONS, body) as response:
             self._require_ok(response)
-            return decode_vectors(response.read())
+            data = response.read()
+        try:
+            return decode_vectors(data)
+        except (ValueError, TypeError) as error:
+            raise Unreachable(f"the activations from {self.url} were cut short") from error
 
     def decompose(self, body: bytes) -> Decomposition:
         found: Decomposition = self.json(routes.DECOMPOSE, body, Decomposition)
@@ -97,12 +106,7 @@ class Remote:
 
     def _require_ok(self, response: httpx2.Response) -> None:
         if response.status_code != 200:
-            try:
-                refusal = msgspec.json.decode(response.read(), type=Error)
-            except ValueError:
-                kind = Unreachable if response.status_code in _GATEWAY_STATUSES else LensportError
-                raise kind(f"{response.url} answered {response.status_code}: {brief(response.text)}") from None
-            raise error_of(refusal)
+            raise refusal_of(str(response.url), response.status_code, response.read())
 
 
 def split_lines(response: httpx2.Response) -> Iterator[bytes]:
@@ -113,17 +117,3 @@ def split_lines(response: httpx2.Response) -> Iterator[bytes]:
         yield from (line + b"\n" for line in lines if line.strip())
     if rest.strip():
         yield rest + b"\n"
-
-
-def _decode(lines: Iterator[bytes]) -> Iterator[StreamMessage]:
-    message = None
-    for line in lines:
-        try:
-            message = _DECODER.decode(line)
-        except ValueError as error:
-            raise LensportError(f"the server sent a line that is not the protocol's: {error}") from error
-        if isinstance(message, Error):
-            raise error_of(message)
-        yield message
-    if not isinstance(message, Done):
-        raise Unreachable("the stream ended before its `done` line")
