@@ -1,5 +1,6 @@
 """Batching never changes an answer, and a failure stays with its request."""
 
+import gc
 from contextlib import nullcontext
 
 import msgspec
@@ -7,8 +8,6 @@ import numpy as np
 import pytest
 
 import lensport
-from lensport.engine.job import Job
-from lensport.engine.request import ResultChunk
 from tests.support.bundles import backend_of, engine_of
 from tests.support.commands import messages_of
 from tests.support.hosting import Gate
@@ -97,11 +96,22 @@ def test_the_portable_cache_grows_with_use(bundle):
     assert all(position < length <= 1.25 * position + 34 for position, length in enumerate(lengths))
 
 
-def test_nothing_follows_an_end_but_its_error():
-    job, chunk = Job(None, lambda: False, lambda: None), ResultChunk(0, [1], np.arange(0))
-    job.put(chunk)
-    job.end(lensport.LensportError("stopped"), at_once=True)
-    job.put(chunk)
-    job.end("length")
-    with pytest.raises(lensport.LensportError, match="stopped"):
-        next(job.results())
+def test_a_lens_that_is_collected_on_the_engines_thread_stops_it(bundle):
+    """The collector runs while the engine holds its lock."""
+    held = [lensport.open(bundle)]
+    engine = engine_of(held[0])
+    request = held[0]._backend.service.prepare({"prompt": "a"}).request
+    schedule = engine.scheduler.schedule
+
+    def collecting():
+        if engine.waiting:
+            held.clear()
+            gc.collect()
+        return schedule()
+
+    engine.scheduler.schedule = collecting
+    job = engine.submit(request)
+    engine._thread.join(30)
+    assert not engine._thread.is_alive()
+    with pytest.raises(lensport.LensportError, match="closed"):
+        list(job.results())

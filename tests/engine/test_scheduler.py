@@ -20,11 +20,8 @@ SWAP = (Edit(0, np.zeros((7, 1), np.float32), None, needs_twin=True),)
 
 class Simulation:
     def __init__(self, slots=10, max_running=8):
-        self.scheduler, self.slots, self.max_running = (
-            Scheduler(SlotManager(slots), max_running, SIZES),
-            slots,
-            max_running,
-        )
+        self.scheduler = Scheduler(SlotManager(slots), max_running, SIZES)
+        self.slots = slots
         self.dirty = set()
 
     def add(self, prompt, new=0, **options):
@@ -39,7 +36,6 @@ class Simulation:
         self.dirty -= {operation.slot for operation in step.operations if isinstance(operation, Clear)}
         held = [slot for sequence in self.scheduler.running for slot in sequence.slots]
         assert len(held) == len(set(held)) and set(held) <= set(range(self.slots))
-        assert len(step.chunks) <= 1 or sum(len(chunk.sequence.slots) for chunk in step.chunks) <= self.max_running
         assert sum(chunk.length * len(chunk.sequence.slots) for chunk in step.chunks) <= SIZES.tokens + self.slots
         for chunk in step.chunks:
             sequence = chunk.sequence
@@ -75,6 +71,18 @@ def test_a_small_request_starts_at_once_beside_long_prompts_and_is_not_slowed(lo
     assert simulation.steps_until(lambda: small.delivered) == 1
     assert simulation.steps_until(done(small)) <= 1 + 8
     assert all(sequence.computed == sequence.delivered for sequence in longs)
+
+
+@pytest.mark.parametrize("waiting", [0, 3])
+def test_two_short_requests_beside_eight_long_generations_take_part_in_every_step(waiting):
+    simulation = Simulation()
+    longs = [simulation.add(10, 2000) for _ in range(8 + waiting)][:8]
+    simulation.steps_until(lambda: all(len(each.token_ids) > 10 for each in longs))
+    shorts = [simulation.add(8, 30) for _ in range(2)]
+    # One step reads the prompt, and one reads each generated token.
+    for _ in range(1 + 30):
+        assert {chunk.sequence for chunk in simulation.step()} == {*longs, *shorts}
+    assert all(done(each)() for each in shorts)
 
 
 @pytest.mark.parametrize("length", [20, 4000])

@@ -2,22 +2,22 @@
 
 import logging
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 
 from lensport.backend.providers.provider import Provider
 from lensport.engine.job import Job
 from lensport.engine.request import EngineRequest, ResultChunk
 from lensport.engine.runner import ModelRunner, Outcome
 from lensport.engine.scheduler import Scheduler
-from lensport.engine.sequence import Chunk, Reader, Sequence, Status
+from lensport.engine.sequence import Chunk, Sequence, Status
 from lensport.engine.slots import SlotManager
 from lensport.errors import BadBundle, EngineStopped, LensportError, NonFinite, StepFailed, Unavailable, first_line
 
 _POLL_SECONDS = 0.05
-# A reader that is only a little behind keeps its slots, since its sequence would have to be computed again.
-_SECONDS_TO_STALL = 0.25
 
 Load = Callable[[], tuple[Provider, ModelRunner]]
 
@@ -34,7 +34,9 @@ class Engine:
         self.steps = self.positions = self.cached_tokens = 0
         self._stall_timeout, self._pid = stall_timeout, os.getpid()
         self._jobs: dict[Sequence, Job] = {}
-        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        # Unlike an event, this takes no lock. So a finalizer may use it, wherever the garbage collector runs.
+        self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped: LensportError | None = None
         loaded: Future[None] = Future()
         arguments = (load, max_running, prefix_cache, loaded)
@@ -62,14 +64,14 @@ class Engine:
         self.runner.bundle.held.require_unchanged()
 
     def submit(self, request: EngineRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
-        job, sequence = Job(request, reader_left, self._wake.set), Sequence(request)
+        job, sequence = Job(request, reader_left, self._wake), Sequence(request)
         # Before the lock too, which a fork may have copied while it was held.
         self.require_alive()
         with self._lock:
             self.require_alive()
             self._jobs[sequence] = job
             self.scheduler.add(sequence)
-        self._wake.set()
+        self._wake()
         return job
 
     def run(self, request: EngineRequest) -> Iterator[ResultChunk]:
@@ -77,10 +79,16 @@ class Engine:
 
     def close(self, reason: LensportError | None = None) -> None:
         """End every unfinished job with an error, and stop the thread."""
-        if os.getpid() == self._pid:
-            self._stop(reason or EngineStopped("this lens was closed"))
-            if threading.current_thread() is not self._thread:
-                self._thread.join()
+        if os.getpid() != self._pid:
+            return
+        reason = reason or EngineStopped("this lens was closed")
+        if threading.current_thread() is self._thread:
+            # The garbage collector has interrupted the engine, which may hold its lock. It ends the jobs as it leaves.
+            self._stopped = self._stopped or reason
+            self._wake()
+        else:
+            self._stop(reason)
+            self._thread.join()
 
     def _live(self, load: Load, max_running: int, prefix_cache: bool, loaded: Future[None]) -> None:
         try:
@@ -98,10 +106,10 @@ class Engine:
         loaded.set_result(None)
         try:
             while self._stopped is None:
-                self._wake.clear()
-                if not self._step():
-                    # Waiting and paused jobs are polled, since a reader's leaving sends no signal.
-                    self._wake.wait(_POLL_SECONDS if self._jobs else None)
+                busy = self._step()
+                # Waiting and paused jobs are polled, since a reader's leaving sends no signal.
+                self._sleep(0 if busy else _POLL_SECONDS if self._jobs else None)
+            self._stop(self._stopped)
         except (BadBundle, EngineStopped) as error:
             log.error("%s", error)
             self._stop(error)
@@ -114,7 +122,17 @@ class Engine:
             self._stopped = self._stopped or error
             for job in self._jobs.values():
                 job.end(error, at_once=True)
-        self._wake.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        self._wake_calls.put(None)
+
+    def _sleep(self, seconds: float | None) -> None:
+        """Wait until someone calls `_wake`, unless someone has since the last sleep."""
+        with suppress(queue.Empty):
+            self._wake_calls.get(timeout=seconds)
+        while not self._wake_calls.empty():
+            self._wake_calls.get()
 
     def _step(self) -> bool:
         with self._lock:
@@ -132,18 +150,15 @@ class Engine:
         """Tell the scheduler which jobs are over, and which are ahead of their readers."""
         limit = self._stall_timeout
         for sequence, job in list(self._jobs.items()):
-            stalled = job.seconds_stalled
             if job.abandoned:
                 job.end(Unavailable("the reader left"))
-            elif limit is not None and stalled > limit:
+            elif limit is not None and job.seconds_stalled > limit:
                 job.end(Unavailable(f"the stream was not read for {limit:g} s (stall_timeout)"), at_once=True)
             if job.ended:
                 self.scheduler.finish(sequence)
                 del self._jobs[sequence]
-            elif job.full:
-                self.scheduler.follow_reader(sequence, Reader.STALLED if stalled > _SECONDS_TO_STALL else Reader.BEHIND)
             else:
-                self.scheduler.follow_reader(sequence, Reader.READY)
+                self.scheduler.follow_reader(sequence, job.reader)
 
     def _run(self, batch: list[Chunk]) -> list[Outcome]:
         """A step that fails gives no outcomes."""

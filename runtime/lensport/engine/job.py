@@ -6,9 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from lensport.engine.request import EngineRequest, FinishReason, ResultChunk
+from lensport.engine.sequence import Reader
 from lensport.errors import LensportError
 
 _MOST_QUEUED_BYTES = 2**20
+_SECONDS_TO_STALL = 1.0
+# A reader has stalled only once it has paused for this many times as long as it ever did before.
+_PAUSES_TO_STALL = 4
 
 
 class Job:
@@ -23,6 +27,7 @@ class Job:
         self.cached_tokens = 0
         self._reader_left, self._wake_engine = reader_left, wake_engine
         self._last_progress = time.monotonic()
+        self._longest_pause = 0.0
         self._changed = threading.Condition()
         self._queue: deque[ResultChunk] = deque()
         self._queued_bytes = 0
@@ -49,9 +54,24 @@ class Job:
     def seconds_stalled(self) -> float:
         return time.monotonic() - self._last_progress if self.full else 0.0
 
+    @property
+    def reader(self) -> Reader:
+        """A stalled reader may lose its slots, and its tokens must then be computed again.
+
+        A slow link moves in bursts, so the pause that counts as a stall follows the reader's own pauses. It grows each
+        time that the reader comes back, so a sequence can lose its slots only a few times.
+        """
+        if not self.full:
+            return Reader.READY
+        patience = max(_SECONDS_TO_STALL, _PAUSES_TO_STALL * self._longest_pause)
+        return Reader.STALLED if self.seconds_stalled > patience else Reader.BEHIND
+
     def note_progress(self) -> None:
-        """For a reader that is still passing on what it has taken."""
-        self._last_progress = time.monotonic()
+        """For a reader that is still passing on what it has taken. Time with nothing to read is no pause of its own."""
+        now = time.monotonic()
+        if self._queue:
+            self._longest_pause = max(self._longest_pause, now - self._last_progress)
+        self._last_progress = now
 
     def put(self, chunk: ResultChunk) -> None:
         with self._changed:
@@ -90,9 +110,9 @@ class Job:
                     if not self._queue and self.ended:
                         break
                     was_full = self.full
+                    self.note_progress()
                     chunk = self._queue.popleft() if self._queue else None
                     self._queued_bytes -= chunk.nbytes if chunk else 0
-                    self.note_progress()
                 if was_full:
                     self._wake_engine()
                 yield chunk

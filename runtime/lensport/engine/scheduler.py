@@ -2,7 +2,8 @@
 
 - Every generating sequence gets its token, and prompts share the budget: new ones first, then the shortest.
 - Before them, the sequence that has gone longest without a turn gets up to half the budget, so none starves.
-- Sequences start in the order in which they came. A few spare slots let a short one pass long ones that are running.
+- Sequences start in the order in which they came. A few spare slots let a short one pass long ones that are running,
+  and it then takes part in every step beside them.
 - A stalled sequence gives up its slots to one that waits.
 
 A step is `schedule`, then the runner's work, then `update` with each chunk's result.
@@ -40,7 +41,7 @@ class _Ticket:
 
 
 class Scheduler:
-    """A step has at most `max_running` slots' worth of sequences, or one sequence if that is more."""
+    """It runs `max_running` slots' worth of sequences, or one if that is more, and short ones on the spare slots."""
 
     def __init__(self, slots: SlotManager, max_running: int, sizes: StepSizes) -> None:
         self.running: list[Sequence] = []
@@ -162,14 +163,7 @@ class Scheduler:
         if not ready:
             return []
         overdue = min(ready, key=lambda each: (self._tickets[each].last_turn, -each.pending))
-        ready.sort(key=lambda each: (each is not overdue, each.delivered > 0, each.pending))
-        chosen: list[Sequence] = []
-        slots = 0
-        for sequence in ready:
-            if not chosen or slots + len(sequence.slots) <= self._max_running:
-                chosen.append(sequence)
-                slots += len(sequence.slots)
-        return chosen
+        return sorted(ready, key=lambda each: (each is not overdue, each.delivered > 0, each.pending))
 
     def _share_budget(self, sequences: list[Sequence]) -> list[Chunk]:
         """Single tokens are outside the budget."""
