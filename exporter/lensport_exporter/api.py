@@ -1,5 +1,6 @@
 """The exporter's commands as functions. They import torch only when run, so `lensport --help` works without it."""
 
+import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ def fit(model: str | PathLike[str], out: str | PathLike[str], **options: Any) ->
 def export_extra() -> Iterator[None]:
     for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
         os.environ.setdefault(name, value)
+    # Importing and tracing make millions of lasting objects, which the collector would otherwise scan again and again.
+    gc.set_threshold(50_000)
     try:
         yield
     except ModuleNotFoundError as error:

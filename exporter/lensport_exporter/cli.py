@@ -40,7 +40,10 @@ AddBos = Annotated[
 AllowOtherModel = Annotated[
     bool | None, typer.Option("--allow-other-model", help="Take another model's lens, such as a fine-tune's base's.")
 ]
-MethodOption = Annotated[Method | None, _fit_option("The Jacobian lens, the R-lens or J++.", _DEFAULT.method)]
+MethodOption = Annotated[
+    Method | None,
+    _fit_option("The Jacobian lens, the R-lens or J++. Mean-field is a quick approximation.", _DEFAULT.method),
+]
 TargetBlock = Annotated[int | None, _fit_option("The block to whose output J leads.", "the last", min=0)]
 TuneOn = Annotated[list[str] | None, _fit_option("For jpp: an evaluation set to tune on a fifth of; repeatable.")]
 ClusterPrompts = Annotated[

@@ -55,7 +55,8 @@ def fit(recipe: Recipe, out: Path) -> bool:
         group.from_leader(lambda: held.enter_context(Destination.of(out).exclusive()))
         job = group.from_leader(lambda: prepare_fit(recipe.fit, out))
         (out / MARK).unlink(missing_ok=True)
-        loaded = load_pinned(_pin(recipe), add_bos=bool(recipe.add_bos), device=group.device, compute=recipe.fit.dtype)
+        device = job.model_device(group.device)
+        loaded = load_pinned(_pin(recipe), add_bos=bool(recipe.add_bos), device=device, compute=job.settings.dtype)
         _require_bos(recipe, loaded)
         return fit_lens(loaded, job, out, group) is not None
 
@@ -219,8 +220,9 @@ def _fit_on_device(
     loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup, *, add_bos: bool
 ) -> JacobianLens:
     """The export's own copy of the model stays on the CPU, and computes in float32."""
-    if group.device.type != "cpu" or job.settings.dtype != "float32":
-        loaded = load_pinned(loaded.source, add_bos=add_bos, device=group.device, compute=job.settings.dtype)
+    device = job.model_device(group.device)
+    if device.type != "cpu" or job.settings.dtype != "float32":
+        loaded = load_pinned(loaded.source, add_bos=add_bos, device=device, compute=job.settings.dtype)
     lens = fit_lens(loaded, job, folder, group)
     assert lens is not None
     return lens

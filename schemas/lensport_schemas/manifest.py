@@ -8,7 +8,7 @@ from lensport_schemas.recipe import Centering, Precision, Recipe
 
 BUNDLE_FORMAT: Final = 3
 Fingerprint = Annotated[str, Meta(pattern="^sha256:[0-9a-f]{64}$")]
-LensMethod = Literal["jacobian", "relevance", "jpp", "tuned"]
+LensMethod = Literal["jacobian", "relevance", "jpp", "mean-field", "mean-field-relevance", "tuned"]
 Status = Literal["pass", "partial", "fail"]
 
 
@@ -179,7 +179,7 @@ class NamedLens(_Record, frozen=True, kw_only=True):
     """`artifact` holds a matrix for each of `blocks`, in order, which carries it to the output of `target_block`.
 
     `add_bos` says whether it was fitted after a BOS, if that is known. `tuned_on` has the keys of the evaluation
-    items that chose its weights.
+    items that chose its weights. `approximate` marks a mean-field lens, whose matrices only approximate the average.
     """
 
     name: str
@@ -192,6 +192,7 @@ class NamedLens(_Record, frozen=True, kw_only=True):
     n_prompts: int | None
     add_bos: bool | None = None
     tuned_on: list[str] = []
+    approximate: bool = False
 
 
 class Serving(_Record, frozen=True, kw_only=True):

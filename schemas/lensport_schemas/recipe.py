@@ -6,7 +6,8 @@ from msgspec import Meta, Struct, field
 
 from lensport_schemas.requests import Natural, Positive
 
-Method = Literal["jacobian", "relevance", "jpp"]
+Method = Literal["jacobian", "relevance", "jpp", "mean-field", "mean-field-relevance"]
+MEAN_FIELD_METHODS = ("mean-field", "mean-field-relevance")
 Estimator = Literal["future_integrated", "same_position"]
 Centering = Literal["none", "affine"]
 Precision = Literal["float32", "float16", "bfloat16"]

@@ -1,6 +1,6 @@
 """The R-lens's rules, written out by hand over transformers' own modules, and a brute-force J under them."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -50,14 +50,20 @@ def mixture(module, x):
     return total[None]
 
 
-def by_source(oracle, ids, block, skip, target=-1):
-    """`[valid source positions, out, in]`, summed over the valid target positions."""
+@contextmanager
+def rules(oracle):
     with ExitStack() as stack:
         for layer in oracle.blocks:
             for name, child in layer.named_children():
                 rule = (mixture if hasattr(child, "experts") else feed_forward) if name == "mlp" else None
                 if rule := norm if "Norm" in type(child).__name__ else rule:
                     stack.enter_context(mock.patch.object(child, "forward", partial(rule, child)))
+        yield
+
+
+def by_source(oracle, ids, block, skip, target=-1):
+    """`[valid source positions, out, in]`, summed over the valid target positions."""
+    with rules(oracle):
         start, last = oracle.residuals(ids)[block], oracle.residuals(ids)[-1]
 
         def summed(h):

@@ -30,7 +30,7 @@ lensport serve BUNDLE --revision {model.revision}
 |---|---|---|---|---|
 {lenses}
 
-`fit-report.json` has the corpus and how well its halves agree.
+{approximation}`fit-report.json` has the corpus and how well its halves agree.
 
 ## Validation
 
@@ -40,6 +40,10 @@ Measured against PyTorch with {runtime} on the CPU. Logit errors are in standard
 |---|---|---|
 {checks}
 {limitations}"""
+_APPROXIMATION = """A mean-field lens is an approximation. It multiplies the layers' mean Jacobians, and so ignores
+how they vary together.
+
+"""
 
 
 def model_card(manifest: Manifest, validation: Validation, license: Any) -> str:
@@ -54,6 +58,7 @@ def model_card(manifest: Manifest, validation: Validation, license: Any) -> str:
         front=yaml.safe_dump(front, sort_keys=False),
         model=manifest.model,
         lenses="\n".join(map(_lens_row, manifest.lensport.lenses)),
+        approximation=_APPROXIMATION if any(lens.approximate for lens in manifest.lensport.lenses) else "",
         dtype=" and ".join(filter(None, (manifest.lensport.recipe.quantize, manifest.lensport.dtype))),
         sites=len(manifest.sites),
         runtime=validation.runtime_version,
@@ -65,7 +70,8 @@ def model_card(manifest: Manifest, validation: Validation, license: Any) -> str:
 def _lens_row(lens: NamedLens) -> str:
     match = {"fingerprint": "yes", "other": "no"}.get(lens.origin.model_match, "not proved")
     source = re.sub(r"[^\w .@/:#+=-]", "?", lens.origin.source)
-    return f"| {lens.name} | {lens.method} | {lens.n_prompts or 'not recorded'} | `{source}` | {match} |"
+    method = f"{lens.method} (an approximation)" if lens.approximate else lens.method
+    return f"| {lens.name} | {method} | {lens.n_prompts or 'not recorded'} | `{source}` | {match} |"
 
 
 def _row(check: Check) -> str:

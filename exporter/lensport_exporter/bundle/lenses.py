@@ -14,6 +14,7 @@ from lensport_exporter.lenses.named import LensArgument, require_distinct
 from lensport_exporter.lenses.published import locate_lens
 from lensport_exporter.lenses.transports import JacobianLens, write_lens
 from lensport_schemas.manifest import Manifest, NamedLens
+from lensport_schemas.recipe import MEAN_FIELD_METHODS
 
 
 def named_lens(folder: Path, artifact: str, name: str, lens: JacobianLens) -> NamedLens:
@@ -21,6 +22,7 @@ def named_lens(folder: Path, artifact: str, name: str, lens: JacobianLens) -> Na
     return NamedLens(
         name=name,
         method=description.method,
+        approximate=description.method in MEAN_FIELD_METHODS,
         origin=lens.origin,
         artifact=artifact,
         fingerprint=fingerprints.of_file(folder / artifact),

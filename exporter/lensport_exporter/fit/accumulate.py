@@ -3,9 +3,10 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,11 @@ from lensport_exporter.fit.checkpoint import Checkpoint, Progress
 from lensport_exporter.fit.jacobian import PromptJacobian, Sweep, random_signs
 from lensport_exporter.fit.processes import ProcessGroup
 from lensport_exporter.model.structure import ModelStructure
+from lensport_schemas.recipe import Method
 
 _SHARE_OF_TIME_SAVING = 0.02
 SECONDS_BETWEEN_SAVES = 30
+_SECONDS_TO_ESTIMATE, _LONG_FIT_SECONDS = 10, 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +65,8 @@ def lead(
     def work(prompt: int, rows: float) -> int:
         return width * sum(lengths[:prompt]) + int(rows * sum(lengths[prompt : prompt + 1]))
 
-    with (
-        progress_bar("Fitting", work(len(lengths), 0), work(progress.prompts_done, progress.rows_done)) as show,
-        _deferred_interrupt() as interrupted,
-    ):
+    total, done = work(len(lengths), 0), work(progress.prompts_done, progress.rows_done)
+    with _progress(progress.identity.method, total, done) as show, _deferred_interrupt() as interrupted:
         for event in bands(structure, progress, checkpoint.clusters, group, batching, folder):
             if isinstance(event, _Band):
                 _add(checkpoint, event, lengths[event.prompt])
@@ -155,6 +156,29 @@ def _add(checkpoint: Checkpoint, band: _Band, positions: int) -> None:
         progress.counts[half] += 1
         progress.positions += positions
         progress.prompts_done, progress.rows_done = band.prompt + 1, 0
+
+
+@contextmanager
+def _progress(method: Method, total: int, first: int) -> Iterator[Callable[[int], None]]:
+    """A progress bar that, once the fit proves long, names the quick method."""
+    start, named = time.monotonic(), False
+    quick = "mean-field" if method == "jacobian" else "mean-field-relevance"
+    with progress_bar("Fitting", total, first) as show:
+
+        def report(done: int) -> None:
+            nonlocal named
+            show(done)
+            seconds = time.monotonic() - start
+            if named or done <= first or seconds < _SECONDS_TO_ESTIMATE:
+                return
+            if (left := seconds * (total - done) / (done - first)) > _LONG_FIT_SECONDS:
+                named = True
+                note(
+                    f"This exact fit has about {timedelta(seconds=round(left))} left. "
+                    f"With another --out, --method {quick} gives an approximation in a small part of that time."
+                )
+
+        yield report
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 Small sums lie in `checkpoint.safetensors` itself. Large ones lie beside it in chunks of rows, and a save writes only
 the chunks that changed, under new names. So the old checkpoint is whole until the file that lists them is replaced.
+A mean-field fit has no such sums. It keeps a file for each finished block beside the checkpoint instead.
 """
 
 import shutil
@@ -20,11 +21,12 @@ from lensport.errors import LensportError, first_line
 from lensport_exporter import atomic
 from lensport_exporter.fit.clusters import CLUSTERS
 from lensport_exporter.lenses.transports import CHECKPOINT
-from lensport_schemas.recipe import Estimator, Method
+from lensport_schemas.recipe import MEAN_FIELD_METHODS, Estimator, Method
 
-_FORMAT = 2
+_FORMAT = 3
 _CHUNK_BYTES = 2**27
 _CHUNKS = "checkpoint-*.npy"
+BLOCK_FILES = "checkpoint-block-*.safetensors"
 # In the order in which they are hashed.
 _TENSORS = ("halves", "residual_sums", "clusters", "sizes")
 
@@ -171,7 +173,8 @@ class Checkpoint:
     @classmethod
     def _zeros(cls, progress: Progress, width: int) -> Self:
         sources, clusters = len(progress.identity.sites) - 1, CLUSTERS * (progress.identity.method == "jpp")
-        sums = np.zeros((2 + clusters, sources, width, width), np.float32)
+        parts = 0 if progress.identity.method in MEAN_FIELD_METHODS else 2 + clusters
+        sums = np.zeros((parts, sources, width, width), np.float32)
         return cls(
             progress,
             sums,
@@ -206,13 +209,13 @@ class Checkpoint:
 
 
 def copy_checkpoint(source: Path, folder: Path) -> None:
-    for path in (*source.glob(_CHUNKS), source / CHECKPOINT):
+    for path in (*source.glob(_CHUNKS), *source.glob(BLOCK_FILES), source / CHECKPOINT):
         with path.open("rb") as original, atomic.replacing(folder / path.name) as copy:
             shutil.copyfileobj(original, copy)
 
 
 def remove_checkpoint(folder: Path) -> None:
-    for path in (folder / CHECKPOINT, *folder.glob(_CHUNKS)):
+    for path in (folder / CHECKPOINT, *folder.glob(_CHUNKS), *folder.glob(BLOCK_FILES)):
         path.unlink(missing_ok=True)
 
 

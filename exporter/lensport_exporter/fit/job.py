@@ -20,14 +20,17 @@ from lensport_exporter.fit import accumulate
 from lensport_exporter.fit.batching import batching_that_fits
 from lensport_exporter.fit.checkpoint import Checkpoint, Identity, Progress
 from lensport_exporter.fit.clusters import find_clusters
-from lensport_exporter.fit.processes import ProcessGroup
-from lensport_exporter.fit.result import lens_of, skipped_prompts
-from lensport_exporter.fit.sampled import sample_prompt
+from lensport_exporter.fit.meanfield.fit import fit_mean_field
+from lensport_exporter.fit.processes import ProcessGroup, world_size
+from lensport_exporter.fit.result import exact_matrices, lens_of, skipped_prompts
+from lensport_exporter.fit.sampled import sample_prompts
 from lensport_exporter.fit.tuning import tuning_questions
 from lensport_exporter.lenses import convergence
 from lensport_exporter.lenses.transports import CHECKPOINT, JacobianLens, write_lens
 from lensport_exporter.model.loaded import LoadedModel
-from lensport_schemas.recipe import FitSettings
+from lensport_schemas.recipe import MEAN_FIELD_METHODS, FitSettings
+
+_SAMPLED_TOGETHER = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,10 @@ class FitJob:
     settings: FitSettings
     texts: list[str] | None
     sets: list[EvaluationSet]
+
+    def model_device(self, device: torch.device) -> torch.device:
+        """Where to load the model. A mean-field fit moves one block at a time, but sampling prompts needs them all."""
+        return torch.device("cpu") if self.settings.method in MEAN_FIELD_METHODS and self.texts is not None else device
 
 
 def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
@@ -58,11 +65,23 @@ def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
         raise LensportError("J++'s weights are for a lens with no centering; drop --centering")
     if settings.method == "jpp" and not settings.tune_on:
         note("Warning: with no --tune-on, J++'s experts weigh the same; running again with it repeats no prompt")
+    if settings.method in MEAN_FIELD_METHODS:
+        settings = _for_mean_field(settings)
     sets = [read_set(Path(name)) for name in settings.tune_on]
     if settings.corpus is None:
         return FitJob(settings, None, sets)
     texts = read_corpus(Path(settings.corpus), _prompts_needed(settings), settings.corpus_format, settings.column)
     return FitJob(settings, texts, sets)
+
+
+def _for_mean_field(settings: FitSettings) -> FitSettings:
+    if settings.estimator != "future_integrated":
+        raise LensportError(f"--method {settings.method} has no --estimator {settings.estimator}; drop one of them")
+    if world_size() > 1:
+        raise LensportError(f"--method {settings.method} needs only one process; run it without torchrun")
+    if settings.dtype != "float32":
+        note("Warning: a mean-field fit computes one block at a time in float32, so --fit-dtype has no effect")
+    return msgspec.structs.replace(settings, dtype="float32")
 
 
 def _prompts_needed(settings: FitSettings) -> int:
@@ -104,6 +123,27 @@ def _tokenized(loaded: LoadedModel, texts: list[str], progress: Progress) -> lis
 
 def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup) -> JacobianLens | None:
     """The leader writes the lens and returns it. The others of a group only compute."""
+    lens = (_fit_mean_field if job.settings.method in MEAN_FIELD_METHODS else _fit_exact)(loaded, job, folder, group)
+    if lens is not None:
+        write_lens(folder, lens)
+        note(convergence.advice(lens.report.split_half_convergence, lens.description.n_prompts or 0))
+        if job.settings.method in MEAN_FIELD_METHODS:
+            note("That error is from the choice of prompts alone. A mean-field lens also differs from the exact one.")
+    return lens
+
+
+def _fit_mean_field(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup) -> JacobianLens:
+    checkpoint = _with_prompts(open_checkpoint(loaded, job, folder), loaded, job, folder)
+    try:
+        matrices = fit_mean_field(loaded.structure, checkpoint, folder, group.device, job.settings.batch_size)
+    except torch.OutOfMemoryError as error:
+        raise LensportError(
+            "out of memory; run again with --batch-size 1 or --device cpu, and the fit resumes"
+        ) from error
+    return lens_of(checkpoint, loaded, job.settings, matrices)
+
+
+def _fit_exact(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup) -> JacobianLens | None:
     structure, settings = loaded.structure, job.settings
     identity = _identity(loaded, job)
     if len(set(map(msgspec.json.encode, group.everyone(identity)))) > 1:
@@ -129,10 +169,7 @@ def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup
         raise LensportError(
             f"out of memory at --batch-size {batching.batch}; run again with less, and the fit resumes"
         ) from error
-    lens = lens_of(held[0], loaded, settings, batching.batch, questions)
-    write_lens(folder, lens)
-    note(convergence.advice(lens.report.split_half_convergence, sum(progress.counts)))
-    return lens
+    return lens_of(held[0], loaded, settings, exact_matrices(held[0], loaded, batching.batch, questions))
 
 
 def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
@@ -192,7 +229,7 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
         note(f"Clustering the residuals of {len(clustered)} prompts")
         found = find_clusters(loaded.structure, clustered, progress.identity.sites[:-1], skip, settings.seed)
         checkpoint.clusters = found.numpy()
-    if progress.prompts_done or progress.rows_done:
+    if (progress.prompts_done or progress.rows_done) and settings.method not in MEAN_FIELD_METHODS:
         note(f"Resuming the fit in {folder} after {progress.prompts_done} prompts and {progress.rows_done} rows")
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint.save(folder)
@@ -205,12 +242,15 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
 def _sampled(checkpoint: Checkpoint, loaded: LoadedModel, count: int, folder: Path) -> list[list[int]]:
     """The checkpoint keeps them as they come, since a CPU takes minutes over them."""
     prompts, identity, saved = checkpoint.progress.prompts, checkpoint.progress.identity, time.monotonic()
-    with progress_bar("Sampling prompts", count, min(count, len(prompts))) as show:
-        for index in range(len(prompts), count):
-            prompts.append(
-                sample_prompt(loaded.structure.model, loaded.text, identity.max_seq_len, identity.seed, index)
-            )
-            show(index + 1)
+    model, length = loaded.structure.model, identity.max_seq_len
+    with progress_bar("Sampling prompts", count * length, min(count, len(prompts)) * length) as show:
+
+        def show_batch(tokens: int) -> None:
+            show(indices.start * length + len(indices) * tokens)
+
+        for first in range(len(prompts), count, _SAMPLED_TOGETHER):
+            indices = range(first, min(first + _SAMPLED_TOGETHER, count))
+            prompts += sample_prompts(model, loaded.text, length, identity.seed, indices, show_batch)
             if time.monotonic() - saved >= accumulate.SECONDS_BETWEEN_SAVES:
                 folder.mkdir(parents=True, exist_ok=True)
                 checkpoint.save(folder)

@@ -1,5 +1,6 @@
 """A finished fit's sums as a lens, with its report."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -12,11 +13,23 @@ from lensport_exporter.fit import accumulate
 from lensport_exporter.fit.checkpoint import Checkpoint
 from lensport_exporter.fit.tuning import mix_experts
 from lensport_exporter.lenses import convergence
-from lensport_exporter.lenses.transports import METHOD_NAMES, Centering, Description, FitPrompt, JacobianLens
+from lensport_exporter.lenses.transports import METHOD_NAMES, Centering, Description, FitPrompt, Floats, JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_schemas.manifest import LensOrigin
 from lensport_schemas.recipe import FitSettings
-from lensport_schemas.reports import CorpusInfo, FitReport, Fitting, SkippedPrompt
+from lensport_schemas.reports import Agreement, CorpusInfo, FitReport, Fitting, SkippedPrompt, Tuning
+
+
+@dataclass(frozen=True, slots=True)
+class Matrices:
+    """What a method of fitting found: J of each site but the target, and what the report says of them."""
+
+    transports: list[Floats]
+    agreements: list[Agreement] | None
+    device: str
+    batch_size: int
+    tuning: list[Tuning] | None = None
+    tuned_on: list[str] = field(default_factory=list)
 
 
 def skipped_prompts(prompts: list[list[int]], skip: int) -> list[SkippedPrompt]:
@@ -27,24 +40,34 @@ def skipped_prompts(prompts: list[list[int]], skip: int) -> list[SkippedPrompt]:
     ]
 
 
-def lens_of(
-    checkpoint: Checkpoint, loaded: LoadedModel, settings: FitSettings, batch: int, questions: list[Question]
-) -> JacobianLens:
+def exact_matrices(checkpoint: Checkpoint, loaded: LoadedModel, batch: int, questions: list[Question]) -> Matrices:
+    progress, sources = checkpoint.progress, checkpoint.progress.identity.sites[:-1]
+    if progress.identity.method == "jpp":
+        transports, tuning = mix_experts(checkpoint, loaded, questions)
+    else:
+        transports, tuning = list(checkpoint.halves.sum(0) / np.float32(sum(progress.counts))), None
+    counts = np.maximum(progress.counts, 1)[:, None, None]
+    halves = (list(checkpoint.halves[:, site] / counts) for site in range(len(sources)))
+    return Matrices(
+        transports,
+        convergence.split_half(sources, halves, progress.counts),
+        device=loaded.structure.model.device.type,
+        batch_size=batch,
+        tuning=tuning,
+        tuned_on=sorted({question.key for question in questions}),
+    )
+
+
+def lens_of(checkpoint: Checkpoint, loaded: LoadedModel, settings: FitSettings, matrices: Matrices) -> JacobianLens:
     progress, identity, source = checkpoint.progress, checkpoint.progress.identity, loaded.source
     count, width = sum(progress.counts), loaded.structure.width
     *sources, target = identity.sites
     last = loaded.structure.depth - 1
-    if identity.method == "jpp":
-        matrices, tuning = mix_experts(checkpoint, loaded, questions)
-    else:
-        matrices, tuning = list(checkpoint.halves.sum(0) / np.float32(count)), None
-    transports = dict(zip(sources, matrices, strict=True)) | dict.fromkeys(
+    transports = dict(zip(sources, matrices.transports, strict=True)) | dict.fromkeys(
         (target, last), np.eye(width, dtype=np.float32)
     )
     means = (checkpoint.residual_sums / progress.positions).astype(np.float32)
     centering = Centering(dict(zip(identity.sites, means, strict=True)) | {last: means[-1]}, means[-1])
-    counts = np.maximum(progress.counts, 1)[:, None, None]
-    halves = (list(checkpoint.halves[:, site] / counts) for site in range(len(sources)))
     report = FitReport(
         method=METHOD_NAMES[identity.method],
         estimator_kind=identity.estimator,
@@ -67,15 +90,15 @@ def lens_of(
             seed=identity.seed,
             add_bos=identity.add_bos,
             centering=settings.centering,
-            device=loaded.structure.model.device.type,
+            device=matrices.device,
             dtype=identity.dtype,
-            batch_size=batch,
+            batch_size=matrices.batch_size,
             threads=torch.get_num_threads(),
             libraries=progress.libraries,
         ),
         skipped_prompts=skipped_prompts(progress.prompts, identity.skip_first),
-        split_half_convergence=convergence.split_half(sources, halves, progress.counts),
-        tuning=tuning,
+        split_half_convergence=matrices.agreements,
+        tuning=matrices.tuning,
     )
     description = Description(
         method=identity.method,
@@ -84,7 +107,7 @@ def lens_of(
         add_bos=identity.add_bos,
         model_name=source.name,
         weights_fingerprint=identity.weights,
-        tuned_on=sorted({question.key for question in questions}),
+        tuned_on=matrices.tuned_on,
     )
     return JacobianLens(
         transports=transports,

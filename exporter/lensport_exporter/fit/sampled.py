@@ -1,5 +1,7 @@
 """Prompts that the model writes itself, so that a fit needs no other download."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -7,25 +9,37 @@ import torch
 
 from lensport.backend.sampling import sample
 from lensport.errors import LensportError
+from lensport_exporter.fit.residency import resident
 from lensport_exporter.model.tokenizer import Text
+
+# A model of up to this many weights is widened once for all the steps, which takes 2 GB at most.
+_MOST_WIDENED = 2**29
 
 
 @torch.no_grad()
-def sample_prompt(model: Any, text: Text, length: int, seed: int, index: int) -> list[int]:
-    """At temperature 1 from the BOS (or else the EOS), with no special token after it.
+def sample_prompts(
+    model: Any, text: Text, length: int, seed: int, indices: range, show: Callable[[int], None]
+) -> list[list[int]]:
+    """In one batch, at temperature 1 from the BOS (or else the EOS), with no special token after it.
 
-    Each prompt has a random stream of its own, so a longer corpus starts with the shorter one.
+    Each prompt has a random stream of its own, so a longer corpus starts with the shorter one. `show` is told the
+    prompts' length so far.
     """
     vocabulary, eos_ids = text.prompter.vocabulary, text.prompter.rules.eos_ids
     starts = [i for i in (text.reference.bos_token_id, *eos_ids) if i is not None and vocabulary.is_real(i)]
     if not starts:
         raise LensportError("this model has no BOS or EOS token to sample prompts from; pass --corpus")
     allowed = vocabulary.real & ~np.isin(np.arange(vocabulary.rows), vocabulary.special_ids + eos_ids)
-    generator = np.random.default_rng([seed, index])
-    ids, cache = starts[:1], None
-    while len(ids) < length:
-        output = model(input_ids=torch.tensor([ids[-1:]], device=model.device), cache=cache, use_cache=True)
-        cache = output.cache
-        logits = output.logits[0, -1, : vocabulary.rows].float().cpu().numpy()
-        ids.append(sample(np.where(allowed, logits, -np.inf), 1.0, generator))
-    return ids
+    generators = [np.random.default_rng([seed, index]) for index in indices]
+    prompts, cache = [starts[:1] for _ in indices], None
+    small = model.device.type == "cpu" and model.num_parameters() <= _MOST_WIDENED
+    with resident(model, model.device) if small else nullcontext():
+        for done in range(2, length + 1):
+            last = torch.tensor([ids[-1:] for ids in prompts], device=model.device)
+            output = model(input_ids=last, cache=cache, use_cache=True)
+            cache = output.cache
+            rows = output.logits[:, -1, : vocabulary.rows].float().cpu().numpy()
+            for ids, logits, generator in zip(prompts, rows, generators, strict=True):
+                ids.append(sample(np.where(allowed, logits, -np.inf), 1.0, generator))
+            show(done)
+    return prompts

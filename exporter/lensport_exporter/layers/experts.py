@@ -72,7 +72,7 @@ class Experts:
 
     def _expert(self, index: int, x: Tensor, product: Product) -> Tensor:
         first, second = (bias[index] for bias in self.biases) if self.biases else (0, 0)
-        hidden = self.activation(*_halves(product(x, self.gate_up[index]) + first, self.interleaved))
+        hidden = self.activation(*halves(product(x, self.gate_up[index]) + first, self.interleaved))
         return product(hidden, self.down[index]) + second
 
 
@@ -95,7 +95,7 @@ def as_experts(module: Any) -> Experts:
     return Experts(gate_up, down, biases, not module.is_concatenated, activation)
 
 
-def _halves(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+def halves(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
 
 
@@ -106,7 +106,7 @@ def _read_activation(module: Any) -> SwiGlu | None:
     theirs = module._apply_gate(probe.clone())
     numbers = [float(value) for value in vars(module).values() if type(value) in (int, float) and 0 < value < np.inf]
     candidates = (SwiGlu(a, b, limit) for limit in (None, *numbers) for a in (1.0, *numbers) for b in (0.0, 1.0))
-    gate, up = _halves(probe, not module.is_concatenated)
+    gate, up = halves(probe, not module.is_concatenated)
     return next((each for each in candidates if torch.allclose(each(gate, up), theirs, rtol=1e-5, atol=1e-5)), None)
 
 

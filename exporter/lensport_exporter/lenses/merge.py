@@ -18,6 +18,7 @@ from lensport_exporter.lenses.adopt import is_identity
 from lensport_exporter.lenses.stored import StoredLens
 from lensport_exporter.lenses.transports import METHOD_NAMES, UNKNOWN_FIT, Centering, JacobianLens
 from lensport_schemas.manifest import LensOrigin
+from lensport_schemas.recipe import MEAN_FIELD_METHODS
 from lensport_schemas.reports import CorpusInfo, FitReport
 
 
@@ -40,6 +41,8 @@ def merged(lenses: Sequence[StoredLens]) -> JacobianLens:
         transports[len(blocks)] = np.eye(len(transports[0]), dtype=np.float32)
     if first.description.method == "jpp":
         note("Warning: each J++ lens has clusters and weights of its own, so their mean is not one fit of all prompts")
+    if first.description.method in MEAN_FIELD_METHODS:
+        note("Warning: the mean of mean-field lenses is not the same as one fit over all their prompts")
     tuned_on = sorted({key for lens in lenses for key in lens.description.tuned_on})
     return JacobianLens(
         transports=transports,

@@ -22,6 +22,8 @@ METHOD_NAMES: dict[LensMethod, str] = {
     "jacobian": "average-input-output-jacobian",
     "relevance": "average-relevance-jacobian",
     "jpp": "weighted-expert-relevance-jacobians",
+    "mean-field": "mean-field-approximation-of-average-input-output-jacobian",
+    "mean-field-relevance": "mean-field-approximation-of-average-relevance-jacobian",
     "tuned": "tuned-affine-translators",
 }
 UNKNOWN_FIT = FitReport(estimator_kind=None, corpus=None, fitting=None, skipped_prompts=[], split_half_convergence=None)

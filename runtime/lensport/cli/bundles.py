@@ -74,7 +74,7 @@ def _manifest_of(source: str) -> tuple[Manifest, str | None]:
 
 def _lens_line(lens: NamedLens) -> str:
     parts = [
-        f"{lens.name}: method {lens.method}",
+        f"{lens.name}: method {lens.method}{' (an approximation)' * lens.approximate}",
         f"{lens.n_prompts or 'unknown'} prompts",
         f"blocks {_ranges(lens.blocks)} to block {lens.target_block}",
         _MATCHES[lens.origin.model_match],
