@@ -50,6 +50,14 @@ def once(tmp_path_factory):
     return made
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(once):
+    """The tests leave the user's own cache alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LENSPORT_CACHE", str(once(lambda path: path.mkdir(), "cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def model_of(once):
     return lambda family: once(lambda path: tiny.save_model(path, family, **SAVING.get(family, {})), "models", family)

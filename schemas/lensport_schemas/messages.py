@@ -60,6 +60,13 @@ class Probed(_Part, frozen=True):
     values: list[float]
 
 
+class Scored(_Part, frozen=True):
+    """The score of each of a request's `concepts` at one site, or null for one that is not scored there."""
+
+    site: Name
+    scores: list[float | None]
+
+
 class Meta(_Message, frozen=True, tag="meta"):
     """In `interventions`, a vector is the hash of its float32 bytes. `ignored` has the paths of what had no effect."""
 
@@ -76,6 +83,8 @@ class Meta(_Message, frozen=True, tag="meta"):
     lens: str | None = None
     interventions: list[dict[str, Any]] | None = None
     ignored: list[str] | None = None
+    concepts: list[str] | None = None
+    concept_sites: list[str] | None = None
 
 
 class Prompt(_Message, frozen=True, tag="prompt"):
@@ -90,6 +99,7 @@ class Token(_Message, frozen=True, tag="token"):
     results: list[Result]
     bytes_base64: str | None = None
     probes: list[Probed] | None = None
+    concepts: list[Scored] | None = None
 
 
 class Done(_Message, frozen=True, tag="done"):

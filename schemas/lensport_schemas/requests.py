@@ -71,6 +71,20 @@ class Patch(_Edit, frozen=True, kw_only=True, tag="patch"):
 Intervention = Steer | Ablate | Swap | Add | Patch
 
 
+class Concept(Struct, frozen=True, omit_defaults=True):
+    """Something to score, in standard deviations above ordinary text. It has one of `terms`, `passages` and `vectors`.
+
+    `terms` are words or phrases, of which the best counts. `passages` end where the concept is meant. `vectors` has a
+    direction for each of some sites. With `sites`, it is scored only at those.
+    """
+
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    terms: list[str] | None = None
+    passages: list[str] | None = None
+    vectors: dict[str, Vector] | None = None
+    sites: list[str] | None = None
+
+
 class Input(Struct, frozen=True, kw_only=True):
     """Exactly one of `prompt`, `chat` and `input_token_ids` is given. The other fields go with `chat`."""
 
@@ -114,6 +128,8 @@ class AnalyzeRequest(ActivationsRequest, frozen=True, kw_only=True):
     probes: list[Vector] | None = None
     stop: Name | list[Name] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    concepts: list[Concept] | None = None
+    concept_sites: list[str] | None = None
 
 
 class DecomposeRequest(Pass, frozen=True, kw_only=True):

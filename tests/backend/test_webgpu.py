@@ -85,6 +85,16 @@ def test_requests_that_run_together_match_pytorch(family, float16_of):
         assert_matches(oracle, messages, FLOAT16, edit=edit)
 
 
+def test_concepts_score_as_on_the_cpu(float16_of):
+    """The CPU has measured the background, which would take a software driver long."""
+    request = {"input_token_ids": list(range(40, 80)), "max_new_tokens": 2, "sites": [], "concepts": ["a", "sabot"]}
+    scores = []
+    for provider in ("cpu", "webgpu"):
+        with lensport.open(float16_of("qwen3")[1], provider=provider) as lens:
+            scores.append(lens.analyze(**request).collect().concepts)
+    np.testing.assert_allclose(*scores, atol=0.01, equal_nan=False)
+
+
 def test_no_token_of_a_prompt_loses_a_quantized_expert(float16_of):
     """Given several tokens at once, the plug-in's QMoE is far off in about one prompt of twenty."""
     model, bundle = float16_of("qwen3_moe", "--quantize", "int4", hidden_size=64, moe_intermediate_size=64)

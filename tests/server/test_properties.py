@@ -52,6 +52,8 @@ OPTIONS = {
     "lens": st.sampled_from([None, "jacobian"]),
     "read_positions": st.lists(st.integers(-9, 9), max_size=3),
     "probes": st.lists(VECTOR, max_size=2),
+    "concepts": st.lists(st.fixed_dictionaries({"name": st.just("x"), "terms": st.just(["a", "b c d"])}), max_size=1),
+    "concept_sites": SITES,
     "stop": st.text("ab", min_size=1) | st.lists(st.text("aé", min_size=1), max_size=2),
     "top_p": st.floats(0, 1),
     "cache_salt": st.sampled_from([None, "a", "b"]),

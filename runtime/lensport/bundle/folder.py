@@ -11,6 +11,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from lensport.bundle import fingerprints, layout
+from lensport.bundle.final_norm import FinalNorm, final_norm_in
 from lensport.bundle.held import HeldFiles
 from lensport.bundle.lenses import BundleLens, listed_lenses
 from lensport.bundle.tensors import TensorFile
@@ -56,6 +57,10 @@ class Bundle:
         return self.embeddings[build.unembedding_key][: build.text.embedding_rows]
 
     @cached_property
+    def final_norm(self) -> FinalNorm:
+        return final_norm_in(self._bytes(layout.READOUT))
+
+    @cached_property
     def decoder_weights(self) -> list[TensorFile]:
         names = [name for name in self.manifest.lensport.files if re.fullmatch(r"decoder.*\.safetensors", name)]
         return [self._tensors(name) for name in names]
@@ -82,10 +87,13 @@ class Bundle:
         return name in self.manifest.lensport.files
 
     def _text(self, name: str) -> str:
+        return self._bytes(name).decode()
+
+    def _bytes(self, name: str) -> bytes:
         if (file := self.held.files.get(name)) is None:
-            return (self.folder / name).read_bytes().decode()
+            return (self.folder / name).read_bytes()
         file.seek(0)
-        return file.read().decode()
+        return file.read()
 
     def _tensors(self, name: str) -> TensorFile:
         return TensorFile(self.folder / name, self.held.files.get(name))

@@ -13,6 +13,7 @@ import lensport
 from lensport.bundle.sites import blocks_of, parse_blocks
 from lensport.cli.options import (
     ChatOption,
+    ConceptsOption,
     DecoderOption,
     DeviceIdOption,
     LensOption,
@@ -29,6 +30,7 @@ from lensport.cli.options import (
     input_of,
 )
 from lensport.cli.table import print_grid
+from lensport.concepts.file import read_concepts
 from lensport.errors import InvalidRequest, LensportError, brief, writing_to
 from lensport.outputs.ndjson import encode, error_line
 from lensport.terminal import note
@@ -68,6 +70,11 @@ def analyze(
     pin: Annotated[
         list[str] | None, typer.Option(help="A token's text, such as ' Paris', to rank; repeatable.")
     ] = None,
+    concept: Annotated[list[str] | None, typer.Option(help="A word or phrase to score; repeatable.")] = None,
+    concept_file: ConceptsOption = None,
+    concept_sites: Annotated[
+        str | None, typer.Option(help="Blocks at which concepts are scored.", show_default="--sites")
+    ] = None,
     logprobs: Annotated[bool, typer.Option("--logprobs", help="Add log-probabilities to --json.")] = False,
     steer: Annotated[list[str] | None, typer.Option(help="Push towards this token; repeatable.")] = None,
     strength: Annotated[
@@ -100,6 +107,8 @@ def analyze(
         raise InvalidRequest("give --edit-sites once, such as 4,8-11; it is for all the edits")
     if bool(edits) != bool(edit_sites) or (edit_positions and not edits):
         raise InvalidRequest("--edit-sites goes together with --steer, --ablate or --swap, as --edit-positions does")
+    entries = read_concepts(concept_file) if concept_file else []
+    concepts = [*dict.fromkeys(concept or []), *(entry.concept for entry in entries)]
     with lensport.open(
         source, provider=provider, device_id=device_id, threads=threads, decoder=decoder, low_memory=low_memory
     ) as lens:
@@ -128,6 +137,8 @@ def analyze(
             filter_non_word_tokens=words,
             pinned_token_ids=pins or None,
             interventions=edits or None,
+            concepts=concepts or None,
+            concept_sites=None if concept_sites is None else blocks_of(concept_sites),
             logprobs=logprobs or not as_json or html is not None or svg is not None,
             **generation,
         )

@@ -24,6 +24,7 @@ TranscriptOption = Annotated[
     Path | None, typer.Option(help="A JSON chat to read, which the prompt then continues.", exists=True, dir_okay=False)
 ]
 SitesOption = Annotated[str | None, typer.Option(help="Blocks, such as 4,8-11.", show_default="all")]
+ConceptsOption = Annotated[Path | None, typer.Option("--concepts", help="A TOML file of concepts to score.")]
 ModesOption = Annotated[str, typer.Option("--modes", "--mode", help="jacobian, logit or both.")]
 LensOption = Annotated[str | None, typer.Option("--lens", help="One of the bundle's lenses.", show_default="its first")]
 WordsOption = Annotated[bool, typer.Option("--filter-non-word-tokens", "--words", help="Rank only word tokens.")]

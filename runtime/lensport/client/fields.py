@@ -2,16 +2,22 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
 
 from lensport.bundle.sites import Sites, blocks_of
+from lensport.concepts.file import read_concepts
 from lensport.errors import InvalidRequest, UnsupportedSite, brief
 from lensport_schemas.manifest import site_id
+from lensport_schemas.requests import Concept
 
 # An id, or a token's exact text or bytes.
 TokenLike = int | str | bytes
+# A list in which a text is a concept of that one term, or each name's terms, or the path of a concept file.
+Concepts = Sequence[str | Concept | Mapping[str, Any]] | Mapping[str, str | Sequence[str]] | PathLike[str]
 
 
 class HasValues(Protocol):
@@ -42,8 +48,11 @@ def on_the_wire(
 ) -> dict[str, Any]:
     """With sites as names and tokens as ids, also inside interventions."""
     found = {name: value for name, value in fields.items() if value is not None}
-    if "sites" in found:
-        found["sites"] = site_ids(found["sites"], known)
+    for name in ("sites", "concept_sites"):
+        if name in found:
+            found[name] = site_ids(found[name], known)
+    if "concepts" in found:
+        found["concepts"] = [_concept(each, known) for each in _listed(found["concepts"])]
     if "site" in found:
         names = site_ids(found["site"], known)
         if len(names) != 1:
@@ -61,6 +70,33 @@ def on_the_wire(
         plain = [_plain(edit) if isinstance(edit, msgspec.Struct | Mapping) else edit for edit in edits]
         found["interventions"] = [on_the_wire(edit, known, id_of) if isinstance(edit, dict) else edit for edit in plain]
     return found
+
+
+def _listed(concepts: Concepts) -> Iterable[Any]:
+    if isinstance(concepts, PathLike):
+        return [entry.concept for entry in read_concepts(Path(concepts))]
+    if isinstance(concepts, str) and concepts.endswith(".toml"):
+        raise InvalidRequest(f"a text is a term; for a concept file, give pathlib.Path({brief(concepts)})")
+    if isinstance(concepts, Mapping):
+        return [{"name": name, "terms": terms} for name, terms in concepts.items()]
+    return concepts if isinstance(concepts, Iterable) and not isinstance(concepts, str) else [concepts]
+
+
+def _concept(given: Any, known: Callable[[], list[str]]) -> Any:
+    """With its sites as names. Whatever is no concept passes as it is, for the service to refuse."""
+    if isinstance(given, str):
+        return {"name": given, "terms": [given]}
+    fields = msgspec.structs.asdict(given) if isinstance(given, Concept) else given
+    if not isinstance(fields, Mapping):
+        return given
+    concept = {key: value for key, value in fields.items() if value is not None}
+    if isinstance(concept.get("terms"), str):
+        concept["terms"] = [concept["terms"]]
+    if "sites" in concept:
+        concept["sites"] = site_ids(concept["sites"], known)
+    if isinstance(vectors := concept.get("vectors"), Mapping):
+        concept["vectors"] = {name: vector for sites, vector in vectors.items() for name in site_ids(sites, known)}
+    return concept
 
 
 def body_of(fields: dict[str, Any]) -> bytes:

@@ -84,6 +84,16 @@ class Grid:
             own[...] = [site.values for site in token.probes] if token.probes else np.nan
         return values
 
+    @cached_property
+    def concepts(self) -> NDArray[np.float32]:
+        """The scores, `[positions, sites, concepts]`, in the order of `meta.concept_sites` and `meta.concepts`."""
+        shape = len(self.tokens), len(self.meta.concept_sites or []), len(self.meta.concepts or [])
+        scores = np.full(shape, np.nan, np.float32)
+        for own, token in zip(scores, self.tokens, strict=True):
+            if token.concepts:
+                own[...] = [site.scores for site in token.concepts]
+        return scores
+
     def to_arrow(self) -> Any:
         """A `pyarrow.Table` with a row for each top token and each pin of each cell."""
         texts = {entry.id: entry.text for token in self.tokens for result in token.results for entry in result.top}

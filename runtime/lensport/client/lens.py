@@ -18,7 +18,7 @@ from lensport.bundle.folder import open_bundle
 from lensport.bundle.sites import Site, Sites
 from lensport.client.analysis import Analysis
 from lensport.client.batches import in_order
-from lensport.client.fields import Array, TokenLike, body_of, on_the_wire
+from lensport.client.fields import Array, Concepts, TokenLike, body_of, on_the_wire
 from lensport.client.grid import Grid
 from lensport.client.local import Local
 from lensport.client.remote import Remote
@@ -104,6 +104,8 @@ class Lens:
         stop: str | Sequence[str] | None = None,
         top_p: float | None = None,
         cache_salt: str | None = None,
+        concepts: Concepts | None = None,
+        concept_sites: Sites | None = None,
     ) -> Analysis:
         """Read a prompt and generate. The arguments are the protocol's request fields."""
         body = self._body(**{name: value for name, value in locals().items() if name != "self"})

@@ -64,7 +64,14 @@ class Engine:
         self.runner.bundle.held.require_unchanged()
 
     def submit(self, request: EngineRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
-        job, sequence = Job(request, reader_left, self._wake), Sequence(request)
+        return self.start(self.job_for(request, reader_left))
+
+    def job_for(self, request: EngineRequest, reader_left: Callable[[], bool]) -> Job:
+        """A job that its reader can already wait on, though it runs only after `start`."""
+        return Job(request, reader_left, self._wake)
+
+    def start(self, job: Job) -> Job:
+        sequence = Sequence(job.request)
         # Before the lock too, which a fork may have copied while it was held.
         self.require_alive()
         with self._lock:

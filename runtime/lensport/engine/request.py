@@ -11,6 +11,7 @@ from lensport.backend.activations import Column
 from lensport.backend.buffers import Floats, Ints
 from lensport.backend.decoders.decoder import Edit
 from lensport.backend.readouts.readout import Reading
+from lensport.engine.scoring import Scorer
 from lensport_schemas.requests import MODES, Mode
 
 FinishReason = Literal["stop", "length"]
@@ -46,6 +47,7 @@ class EngineRequest:
     probe_sites: tuple[int, ...] = ()
     cache_salt: str | None = None
     turn_end: int | None = None
+    scorer: Scorer | None = None  # of concepts, at the positions that are read
 
     @property
     def slots(self) -> int:
@@ -64,8 +66,9 @@ class EngineRequest:
         return self.cache_salt, digest.digest()
 
     def positions_read(self, start: int, end: int) -> Ints:
-        if self.read_positions is None or not self.columns:
-            return np.arange(start, end if self.columns else start)
+        reads = bool(self.columns) or self.scorer is not None
+        if self.read_positions is None or not reads:
+            return np.arange(start, end if reads else start)
         first, last = np.searchsorted(self.read_positions, [start, end])
         return self.read_positions[first:last]
 
@@ -90,8 +93,10 @@ class ResultChunk:
     reading: Reading | None = None
     activations: Floats | None = None  # [read, columns, width]
     probes: NDArray[np.float64] | None = None  # [read, probe sites, probes]
+    scores: Floats | None = None  # [read, concept sites, concepts], NaN where a concept is not scored
 
     @property
     def nbytes(self) -> int:
-        arrays = sum(part.nbytes for part in (self.reading, self.activations, self.probes) if part is not None)
+        parts = (self.reading, self.activations, self.probes, self.scores)
+        arrays = sum(part.nbytes for part in parts if part is not None)
         return _BYTES_A_POSITION * len(self.token_ids) + arrays

@@ -16,6 +16,7 @@ from lensport.backend.readouts.readout import Query, Reading
 from lensport.backend.sampling import Draw
 from lensport.bundle.folder import Bundle
 from lensport.engine.request import FinishReason, ResultChunk
+from lensport.engine.scoring import residuals_on_host
 from lensport.engine.sequence import Chunk, ChunkResult, Sequence
 from lensport.engine.slots import Clear, SlotOperation
 from lensport.errors import NonFinite
@@ -37,6 +38,7 @@ class _ChunkState:
     next_row: int = 0
     activations: Floats | None = None
     probes: NDArray[np.float64] | None = None
+    scores: Floats | None = None
 
 
 class ModelRunner:
@@ -77,6 +79,7 @@ class ModelRunner:
         readings = self.backend.readout.read(activations.vectors, queries)
         for state, own in zip(states, rows, strict=True):
             self._download(activations, state, own)
+        self._score(activations, states)
         return [self._outcome(state, readings) for state in states]
 
     def _decode(self, chunks: list[Chunk]) -> tuple[StepActivations, list[_ChunkState]]:
@@ -139,6 +142,14 @@ class ModelRunner:
             residuals = self._vectors(activations, probed)
             state.probes = np.einsum("tsw,pw->tsp", residuals, request.probes, dtype=np.float64)
 
+    def _score(self, activations: StepActivations, states: list[_ChunkState]) -> None:
+        scored = [(state, scorer) for state in states if len(state.read) and (scorer := state.sequence.request.scorer)]
+        if scored:
+            sites = 1 + max(max(scorer.sites) for _, scorer in scored)
+            residuals = residuals_on_host(self.backend.memory, activations, sites)
+            for state, scorer in scored:
+                state.scores = scorer.scores(residuals, state.tokens)
+
     def _vectors(self, activations: StepActivations, rows: Ints) -> Floats:
         """`[positions, columns, width]`. Each column's rows ascend and lie close, so they come in one copy."""
         memory, vectors = self.backend.memory, activations.vectors
@@ -150,13 +161,15 @@ class ModelRunner:
         reading, ahead = (None if place is None else readings[place] for place in (state.readout, state.next_token))
         finite = [found.finite for found in (reading, ahead) if found is not None]
         finite += [bool(np.isfinite(found).all()) for found in (state.activations, state.probes) if found is not None]
+        if sequence.request.scorer is not None and state.scores is not None:
+            finite.append(sequence.request.scorer.all_finite(state.scores))
         if not all(finite):
             where = f"position {start}" if end == start + 1 else f"positions {start} to {end - 1}"
             return NonFinite(f"the model gave non-finite values (NaN or infinity) at {where}")
         if end <= start:
             return ChunkResult(end, [])
         token_ids = sequence.token_ids[start:end]
-        outputs = [ResultChunk(start, token_ids, state.read, reading, state.activations, state.probes)]
+        outputs = [ResultChunk(start, token_ids, state.read, reading, state.activations, state.probes, state.scores)]
         if ahead is None:
             return ChunkResult(end, outputs)
         next_token = int(ahead.ids[state.next_row, 0])

@@ -192,7 +192,9 @@ class Scheduler:
     def _affordable(self, sequence: Sequence, tokens: int, rows: int) -> int:
         pending = self._until_checkpoint(sequence) or sequence.pending
         length = min(pending, tokens // len(sequence.slots), self._sizes.chunk)
+        # Concepts' scores alone cost too little to count, or to be worth a small first chunk.
         read = sequence.request.positions_read(sequence.delivered, sequence.computed + length)
+        read = read if sequence.read_cost else read[:0]
         if len(read) and len(read) > (positions := rows // sequence.read_cost):
             length = int(read[positions]) - sequence.computed
         first = self._sizes.first_chunk

@@ -13,10 +13,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.buffers import Ints
+from lensport.backend.buffers import Floats, Ints
 from lensport.engine.request import ResultChunk
 from lensport.errors import LensportError
-from lensport.outputs.numbers import Reported, probed, report
+from lensport.outputs.numbers import Reported, probed, report, scored
 from lensport.service.requests import PreparedRequest
 from lensport.service.service import Event
 from lensport.text.vocabulary import Vocabulary
@@ -66,6 +66,8 @@ class LineEncoder:
     def _token_lines(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[bytes]:
         request, is_read = prepared.request, set(chunk.read.tolist())
         entries = len(prepared.cells) * (request.top_k + len(request.pinned_ids))
+        entries += 0 if chunk.scores is None else chunk.scores[0].size
+        scores = {} if chunk.scores is None else dict(zip(chunk.read.tolist(), chunk.scores, strict=True))
         at_once, done = max(1, _ENTRIES_AT_ONCE // max(8, entries)), 0
         for start in range(0, len(chunk.token_ids), at_once):
             fields = self._fields(chunk.token_ids[start : start + at_once])
@@ -81,13 +83,14 @@ class LineEncoder:
                     probes = {position: b',"probes":' + line for position, line in zip(read, lines, strict=False)}
                 done += len(read)
             yield b"".join(
-                b'{"kind":"token","position":%d,%b,"generated":%b,"results":[%b]%b}\n'
+                b'{"kind":"token","position":%d,%b,"generated":%b,"results":[%b]%b%b}\n'
                 % (
                     position,
                     own,
                     b"true" if position >= len(request.token_ids) else b"false",
                     results.get(position, b""),
                     probes.get(position, b""),
+                    _concepts_field(prepared, scores[position]) if position in scores else b"",
                 )
                 for position, own in zip(positions, fields, strict=True)
             )
@@ -132,6 +135,10 @@ class LineEncoder:
             self._openings[token_id] = b'"id":%d,"text":%b,"bytes_base64":"%b","logit":' % fields
             self._known[token_id] = True
         return self._openings[ids]
+
+
+def _concepts_field(prepared: PreparedRequest, scores: Floats) -> bytes:
+    return b',"concepts":' + msgspec.json.encode(scored(prepared.concept_sites or [], scores))
 
 
 def _text(text: str) -> bytes:

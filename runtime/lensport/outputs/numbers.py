@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.buffers import Ints
+from lensport.backend.buffers import Floats, Ints
 from lensport.backend.readouts.readout import Reading
-from lensport_schemas.messages import Probed
+from lensport_schemas.messages import Probed, Scored
 
 Decimals = NDArray[np.float64]
 # Nine digits give back the exact float32.
 _LOGIT_DIGITS, _LOGPROB_DIGITS = 9, 7
+_SCORE_DECIMALS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,17 @@ def report(reading: Reading, rows: slice, pinned_ids: tuple[int, ...]) -> Report
 def probed(sites: list[str], values: Decimals) -> list[Probed]:
     """From `[sites, probes]`."""
     return [Probed(*pair) for pair in zip(sites, _rounded(values, _LOGIT_DIGITS).tolist(), strict=True)]
+
+
+def rounded_scores(scores: Floats) -> Decimals:
+    return scores.astype(np.float64).round(_SCORE_DECIMALS)
+
+
+def scored(sites: list[str], scores: Floats) -> list[Scored]:
+    """From `[sites, concepts]`, in which NaN stands for no score."""
+    values, missing = rounded_scores(scores), np.isnan(scores)
+    rows = np.where(missing, np.array(None), values) if missing.any() else values
+    return list(map(Scored, sites, rows.tolist()))
 
 
 _POWERS_OF_TEN = 10.0 ** np.arange(23)

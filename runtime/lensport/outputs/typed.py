@@ -8,7 +8,7 @@ from functools import lru_cache
 from msgspec import UNSET
 
 from lensport.engine.request import ResultChunk
-from lensport.outputs.numbers import Reported, probed, report
+from lensport.outputs.numbers import Reported, probed, report, scored
 from lensport.service.requests import PreparedRequest, Tokenization
 from lensport.service.service import Event
 from lensport.text.vocabulary import Vocabulary
@@ -47,12 +47,14 @@ class MessageBuilder:
         request, is_read = prepared.request, set(chunk.read.tolist())
         rows = self._rows(report(chunk.reading, slice(None), request.pinned_ids)) if chunk.reading else iter(())
         probes = {} if chunk.probes is None else dict(zip(chunk.read.tolist(), chunk.probes, strict=True))
+        scores = {} if chunk.scores is None else dict(zip(chunk.read.tolist(), chunk.scores, strict=True))
         for position, token_id in enumerate(chunk.token_ids, chunk.first):
             own = list(itertools.islice(rows, len(request.columns) if position in is_read else 0))
             results = [Result(cell.mode, cell.site, *own[cell.column]) for cell in prepared.cells if own]
             text, exact = self._spelling(token_id)
             values = probed(prepared.sites, probes[position]) if position in probes else None
-            yield Token(position, token_id, text, position >= len(request.token_ids), results, exact, values)
+            concepts = scored(prepared.concept_sites or [], scores[position]) if position in scores else None
+            yield Token(position, token_id, text, position >= len(request.token_ids), results, exact, values, concepts)
 
     def _rows(self, reported: Reported) -> Iterator[tuple[list[TopToken], list[PinnedToken] | None]]:
         k, (rows, count) = reported.top_k, reported.ids.shape

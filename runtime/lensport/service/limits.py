@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from lensport.errors import InvalidRequest, LensportError
 
-_MAY_BE_ZERO = ("max_pins", "max_interventions", "max_vectors", "max_probes", "max_atoms", "max_activation_bytes")
+_MAY_BE_ZERO = (
+    *("max_pins", "max_interventions", "max_vectors", "max_probes", "max_atoms", "max_activation_bytes"),
+    *("max_concepts", "max_terms", "max_passage_tokens"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,10 @@ class Limits:
     max_interventions: int = 16
     max_vectors: int = 256
     max_probes: int = 64
+    max_concepts: int = 64
+    max_terms: int = 128
+    max_term_length: int = 64
+    max_passage_tokens: int = 16384
     max_atoms: int = 64
     max_activation_bytes: int = 64 * 2**20
 

@@ -10,9 +10,11 @@ import numpy as np
 
 from lensport.backend.buffers import Ints
 from lensport.bundle.folder import Bundle
+from lensport.concepts.directions import ConceptRequest
 from lensport.engine.request import EngineRequest, column_of
 from lensport.errors import InvalidRequest
 from lensport.service.body import typed
+from lensport.service.concepts import ConceptChecker
 from lensport.service.interventions import checked_edits, checked_vectors, described
 from lensport.service.limits import Limits, require_within
 from lensport.service.names import lens_index, require_real, site_indices
@@ -44,6 +46,8 @@ class PreparedRequest:
     messages: list[int | None] | None
     interventions: list[dict[str, Any]]
     ignored: list[str]
+    concepts: ConceptRequest | None = None
+    concept_sites: list[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,7 @@ class Tokenization:
 class RequestChecker:
     def __init__(self, bundle: Bundle, limits: Limits, context: int) -> None:
         self._bundle, self.limits, self.context = bundle, limits, context
+        self._concepts = ConceptChecker(bundle, limits, context)
 
     def prepare(self, fields: Any) -> PreparedRequest:
         request, bundle = typed(fields, AnalyzeRequest), self._bundle
@@ -72,6 +77,7 @@ class RequestChecker:
         columns = tuple(dict.fromkeys(column for _, _, column in wanted))
         prompt_length = len(encoded.token_ids)
         length = min(prompt_length + request.max_new_tokens, self.context)
+        concepts = self._concepts.check(request, sites, lens)
         checked = EngineRequest(
             token_ids=encoded.token_ids,
             columns=columns,
@@ -100,6 +106,8 @@ class RequestChecker:
             messages=encoded.messages,
             interventions=[described(each) for each in interventions],
             ignored=[*unknown_keys(fields, request), *encoded.ignored, *_idle(request, fields, prompt_length, length)],
+            concepts=concepts,
+            concept_sites=None if concepts is None else [bundle.sites[site] for site in concepts.sites],
         )
 
     def prepare_activations(self, fields: Any) -> PreparedRequest:
@@ -208,7 +216,11 @@ def _idle(request: AnalyzeRequest, fields: Any, prompt_length: int, length: int)
     ):
         own = [key for key in unknown_keys(given, each) if key != "kind"] + outside("positions", each.positions)
         paths += [f"interventions[{number}].{path}" for path in own]
+    for number, (concept, given) in enumerate(zip(request.concepts or [], fields.get("concepts") or [], strict=True)):
+        paths += [f"concepts[{number}].{key}" for key in unknown_keys(given, concept)]
     idle = {
+        "concepts": bool(request.concepts) and request.concept_sites == [],
+        "concept_sites": bool(request.concept_sites) and not request.concepts,
         "read_from": request.read_from is not None and request.read_from >= length,
         "top_p": request.top_p not in (None, 1) and not request.temperature,
         "probes": bool(request.probes) and request.sites == [],

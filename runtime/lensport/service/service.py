@@ -8,11 +8,14 @@ from lensport.backend import heap
 from lensport.backend.backend import Backend, BackendOptions
 from lensport.backend.providers.provider import Provider
 from lensport.bundle.folder import Bundle
+from lensport.concepts.directions import Directions
+from lensport.concepts.passes import Passes
 from lensport.engine.engine import Engine
 from lensport.engine.job import Job
 from lensport.engine.request import ResultChunk
 from lensport.engine.runner import ModelRunner
 from lensport.engine.scheduler import SPARE_SLOTS
+from lensport.service.concepts import submit_scored
 from lensport.service.limits import Limits
 from lensport.service.requests import PreparedRequest, RequestChecker
 from lensport.service.startup import VerifiedBackend, load_verified
@@ -36,6 +39,7 @@ class Service:
     checker: RequestChecker
     verified: VerifiedBackend
     warnings: list[str]
+    directions: Directions
 
     @property
     def backend(self) -> Backend:
@@ -47,6 +51,8 @@ class Service:
         return self.checker.prepare(fields)
 
     def submit(self, prepared: PreparedRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
+        if prepared.concepts is not None:
+            return submit_scored(self.engine, self.directions, prepared.request, prepared.concepts, reader_left)
         return self.engine.submit(prepared.request, reader_left)
 
     def events(
@@ -87,6 +93,8 @@ class Service:
             lens=self.bundle.lenses[request.lens].name,
             interventions=prepared.interventions,
             ignored=prepared.ignored,
+            concepts=None if prepared.concepts is None else [concept.name for concept in prepared.concepts.concepts],
+            concept_sites=prepared.concept_sites,
         )
 
 
@@ -109,4 +117,5 @@ def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Ser
     room, warnings = verified.runner.backend.cache_size.context, [*verified.warnings, *verified.provider.warnings]
     if room < context:
         warnings.append(f"the GPU's free memory holds a context of {room} tokens, not {context}")
-    return Service(bundle, engine, RequestChecker(bundle, limits, min(context, room)), verified, warnings)
+    checker = RequestChecker(bundle, limits, min(context, room))
+    return Service(bundle, engine, checker, verified, warnings, Directions(Passes(engine, bundle, checker.context)))

@@ -1,0 +1,1 @@
+"""Concepts: words, phrases, passages and vectors as directions, scored against ordinary text."""

@@ -1,0 +1,65 @@
+"""The model's passes from which directions are made. They go through the engine, beside everyone's requests."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from lensport.backend.activations import Column
+from lensport.backend.buffers import Floats, Ints
+from lensport.bundle.folder import Bundle
+from lensport.engine.engine import Engine
+from lensport.engine.job import Job
+from lensport.engine.request import EngineRequest, ResultChunk
+
+# Enough short texts to fill a step, and few enough that a request which comes later does not wait long.
+_IN_FLIGHT = 16
+
+
+class Passes:
+    """`context` is the most tokens that a sequence may have."""
+
+    def __init__(self, engine: Engine, bundle: Bundle, context: int) -> None:
+        self.bundle, self.context = bundle, context
+        self._engine = engine
+        self._columns = tuple(Column(site) for site in range(len(bundle.sites)))
+
+    def residuals(self, token_ids: list[int], positions: Ints) -> Floats:
+        """`[positions, sites, width]`"""
+        chunks = self._engine.run(self._reading(token_ids, positions))
+        return np.concatenate([chunk.activations for chunk in chunks if chunk.activations is not None])
+
+    def last_residuals(self, texts: Iterable[list[int]]) -> Iterator[Floats]:
+        """`[sites, width]` at the last token of each text."""
+        requests = (self._reading(token_ids, np.array([len(token_ids) - 1])) for token_ids in texts)
+        return (chunk.activations[0] for chunk in self._run(requests) if chunk.activations is not None)
+
+    def likeliest_words(self, token_ids: list[int], count: int) -> list[int]:
+        """The word tokens that the model most expects next, best first."""
+        request = EngineRequest(
+            token_ids=token_ids,
+            columns=self._columns[-1:],
+            top_k=count,
+            words_only=True,
+            read_positions=np.array([len(token_ids) - 1]),
+        )
+        (reading,) = [chunk.reading for chunk in self._engine.run(request) if chunk.reading is not None]
+        return list(reading.ids[0, reading.logits[0] > -np.inf].tolist())
+
+    def _reading(self, token_ids: list[int], positions: Ints) -> EngineRequest:
+        return EngineRequest(
+            token_ids=token_ids, columns=self._columns, read_positions=positions, keep_activations=True
+        )
+
+    def _run(self, requests: Iterable[EngineRequest]) -> Iterator[ResultChunk]:
+        jobs: deque[Job] = deque()
+        try:
+            for request in requests:
+                jobs.append(self._engine.submit(request))
+                if len(jobs) == _IN_FLIGHT:
+                    yield from filter(None, jobs.popleft().results())
+            while jobs:
+                yield from filter(None, jobs.popleft().results())
+        finally:
+            for job in jobs:
+                job.cancel()
