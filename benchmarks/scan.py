@@ -37,19 +37,19 @@ def in_turn(lens, records, sites, concepts):
     pins = [token_id for ids in spellings.values() for token_id in ids]
     for number, record in enumerate(records):
         grid = lens.analyze(
-            record, max_new_tokens=0, top_k=1, sites=sites, pinned_token_ids=pins, logprobs=True
+            record, max_new_tokens=0, read_from=1, top_k=1, sites=sites, pinned_token_ids=pins, logprobs=True
         ).collect()
         for concept, ids in spellings.items():
             ranks = grid.pinned_ranks[..., [pins.index(i) for i in ids]].min(-1)
-            for position, site, mode in zip(*(ranks <= MAX_RANK).nonzero(), strict=True):
+            for position, site, mode in zip(*(ranks[1:] <= MAX_RANK).nonzero(), strict=True):
                 hits.add(
                     (
                         number,
-                        position,
+                        position + 1,
                         grid.meta.sites[site],
                         grid.meta.modes[mode],
                         concept,
-                        ranks[position, site, mode],
+                        ranks[position + 1, site, mode],
                     )
                 )
     return hits

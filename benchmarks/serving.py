@@ -45,6 +45,9 @@ class Server:
     def post(self, body, **options):
         return _CLIENT.post(f"{self.url}/v1/lens/analyze", content=body, **options)
 
+    def post_to(self, path, **request):
+        return _CLIENT.post(self.url + path, json=request)
+
     def get(self, path, **options):
         return _CLIENT.get(self.url + path, **options)
 

@@ -130,10 +130,24 @@ class Health(Struct, frozen=True):
 
 
 class Tokenized(Struct, frozen=True):
-    """`token` is the one token whose bytes are exactly those asked about, if there is one."""
+    """`token` is the one token whose bytes are exactly those asked about, if there is one.
+
+    `ignored` has the paths of a chat's fields that the template does not read.
+    """
 
     tokens: list[PromptToken]
     token: PromptToken | None = None
+    bundle_digest: str | None = None
+    ignored: list[str] | None = None
+
+
+class PlainTranscript(Struct, frozen=True):
+    """A saved transcript as a request's fields. `ignored` names what it holds besides."""
+
+    chat: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+    chat_template_kwargs: dict[str, Any] | None
+    ignored: list[str]
 
 
 class Atom(_Part, frozen=True):

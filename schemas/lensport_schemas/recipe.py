@@ -13,7 +13,7 @@ Centering = Literal["none", "affine"]
 Precision = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4"]
 FitPrecision = Literal["float32", "bfloat16"]
-CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "tsv", "parquet"]
+CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "eval"]
 
 
 class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

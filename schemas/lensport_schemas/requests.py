@@ -152,3 +152,9 @@ class TokenizeRequest(Struct, frozen=True):
 
     text: str
     bytes_base64: bytes | None = None
+
+
+class TranscriptRequest(Struct, frozen=True):
+    """One saved transcript as text, in the form of OpenAI, Anthropic, ShareGPT, TRL or Inspect."""
+
+    text: str

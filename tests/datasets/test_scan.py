@@ -53,7 +53,7 @@ def assert_rows(found, expected):
             )
 
 
-def from_analyze(lens, records, roles=None, concepts=CONCEPTS, sites=(0, 2)):
+def from_analyze(lens, records, roles=None, concepts=CONCEPTS, sites=(0, 2), first=1):
     hits, summaries = [], []
     for number, record in enumerate(records):
         chat = record and record.get("messages")
@@ -69,7 +69,7 @@ def from_analyze(lens, records, roles=None, concepts=CONCEPTS, sites=(0, 2)):
             cells = []
             for token, own in zip(grid.tokens, grid.prompt, strict=True):
                 role = chat[own.message]["role"] if chat and own.message is not None else None
-                for result in token.results if roles is None or role in roles else []:
+                for result in token.results if token.position >= first and (roles is None or role in roles) else []:
                     best = min(result.pinned, key=lambda pin: pin.rank)
                     place = {
                         "record": number,
@@ -132,6 +132,23 @@ def test_roles_choose_what_is_read_in_every_format(bundle, lens, tmp_path):
     for name in ("a.parquet", "b.json", "c.csv"):
         lensport("scan", bundle, tmp_path / name, "--out", tmp_path / name[0], "--roles", "assistant", *SEARCH)
         assert_rows(rows_in(tmp_path / name[0]), from_analyze(lens, records, ["assistant"]))
+
+
+def test_position_0_is_read_when_asked_for_and_a_resumed_scan_remembers_that(bundle, lens, tmp_path):
+    records = [*RECORDS[:3], {"text": "q"}]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    scan = ("scan", bundle, tmp_path / "data.json", *SEARCH, "--out")
+    lensport(*scan, tmp_path / "with", "--position-0")
+    assert_rows(rows_in(tmp_path / "with"), from_analyze(lens, records, first=0))
+    assert "after 4 of 4" in lensport(*scan, tmp_path / "with").err
+    assert "position 0 changed" in refusal(*scan, tmp_path / "with", "--no-position-0")
+    assert "1 skipped: its only token is at position 0" in lensport(*scan, tmp_path / "without").out
+
+
+def test_a_field_that_the_template_does_not_read_is_named_once(server, tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps([{"messages": [CHAT[0], CHAT[1] | {"reasoning": "So"}]}] * 3))
+    said = lensport("scan", server.url, tmp_path / "data.json", "--out", tmp_path / "out", *SEARCH).err
+    assert said.count("does not read 'chat[].reasoning', first in record 0") == 1
 
 
 def test_concepts_may_share_some_spellings(bundle, lens, tmp_path):
@@ -221,6 +238,28 @@ def test_two_ray_workers_give_the_same_rows_and_ask_nothing_of_other_hosts(bundl
     assert_rows(rows_in(tmp_path), expected)
 
 
+def test_a_record_that_kills_its_ray_worker_stops_the_scan_by_name(bundle, data, tmp_path):
+    script = """
+import os
+from lensport.cli import main
+from lensport.datasets import cluster, reading
+
+def deadly(lens, task, digest, records):
+    if any(record.number == 17 for record in records):
+        os._exit(1)
+    return reading.read_here(lens, task, digest, records)
+
+cluster.read_here = deadly
+main()
+"""
+    arguments = ["scan", bundle, data, "--out", tmp_path, *SEARCH, "--ray", "local"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1 and "kept dying" in done.stderr and "records 10 to 19" in done.stderr
+    assert {row["record"] for row in rows_in(tmp_path)[1]} == set(range(10))
+
+
 def test_a_released_scan_that_was_half_done_keeps_its_parts_and_reads_the_rest(tmp_path):
     fixtures = Path(__file__).parents[1] / "fixtures"
     out = shutil.copytree(fixtures / "scan-format-1/scan", tmp_path / "resumed")
@@ -228,6 +267,6 @@ def test_a_released_scan_that_was_half_done_keeps_its_parts_and_reads_the_rest(t
     inputs = (fixtures / "bundle-format-2-hybrid", fixtures / "scan-format-1/records.jsonl")
     search = ("--concept", "q", "e", "--max-rank", 20, "--sites", "0,2")
     assert "after 6 of 12 records" in lensport("scan", *inputs, "--out", out, *search).err
-    lensport("scan", *inputs, "--out", tmp_path / "fresh", *search)
+    lensport("scan", *inputs, "--out", tmp_path / "fresh", *search, "--position-0")
     assert_rows(rows_in(out), rows_in(tmp_path / "fresh"))
     assert parts and all(path.read_bytes() == content for path, content in parts.items())

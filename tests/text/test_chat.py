@@ -52,6 +52,10 @@ RULES = TextRules(added_bos_id=None, eos_ids=[1], embedding_rows=400, template_t
 PROMPTERS = {each: Prompter(REFERENCE.backend_tokenizer.to_str(), {"default": each}, RULES) for each in TEMPLATES}
 
 
+def joined(content):
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 @pytest.mark.parametrize("template", TEMPLATES, ids=["plain", "agent", "strict"])
 @settings(max_examples=120)
 @given(
@@ -63,6 +67,9 @@ PROMPTERS = {each: Prompter(REFERENCE.backend_tokenizer.to_str(), {"default": ea
 def test_a_chat_gives_transformers_ids_or_both_refuse(template, messages, tools, variables, ending):
     chat = Chat(messages, tools, variables, *ending)
     options = {"add_generation_prompt": ending[0], "continue_final_message": ending[1], **variables}
+    if template != TEMPLATES[1]:
+        # Only that template reads parts, and transformers would print the list or fail on it.
+        messages = [each | {"content": joined(each["content"])} for each in messages]
     try:
         expected = REFERENCE.apply_chat_template(messages, tools, chat_template=template, return_dict=False, **options)
     except Exception:

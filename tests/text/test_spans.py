@@ -45,6 +45,20 @@ def test_spans_hold_a_messages_text_and_none_of_the_templates(body, messages, ex
     assert ["".join(rendered[at] for at in sorted(places)) for places in owned] == expected
 
 
+def test_the_header_of_a_tools_result_is_the_templates_own():
+    source = (
+        "{% set last = namespace(name='') %}{% for m in messages %}"
+        "{% if m.role == 'tool' %}#{{ last.name }}#{% endif %}{{ m.content }}{% for call in m.tool_calls %}"
+        "{% set last.name = call.function.name %}{{ last.name }}{{ call.function.arguments | tojson }}"
+        "{% endfor %}|{% endfor %}"
+    )
+    template = ChatTemplate(source, {})
+    chat = Chat([{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "ok"}])
+    rendered = template.render(chat)
+    end = max(span.end for span in message_spans(template, chat, rendered) if span.message == 0)
+    assert rendered[:end] == 'add{"a": "é", "b": 2}' and rendered[end:] == "|#add#ok|"
+
+
 def test_tokens_name_their_messages_in_a_stream_and_in_tokenize(server, lens):
     chat = [{"role": "user", "content": "user é"}, {"role": "assistant", "content": "Yes", "thoughts": "x"}]
     meta, prompt, *_ = server.analyze(chat=chat, max_new_tokens=0, chat_template_kwargs={"enable_thinking": False})

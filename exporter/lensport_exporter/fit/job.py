@@ -15,6 +15,8 @@ from lensport.datasets.items import EvaluationSet, read_set
 from lensport.errors import LensportError
 from lensport.progress import progress_bar
 from lensport.terminal import note
+from lensport.text.chat import Chat
+from lensport.transcripts.record import Transcript
 from lensport_exporter import versions
 from lensport_exporter.fit import accumulate
 from lensport_exporter.fit.batching import batching_that_fits
@@ -38,7 +40,7 @@ class FitJob:
     """A fit's settings, checked, with the corpus's texts if it has a file, and the sets that J++ is tuned on."""
 
     settings: FitSettings
-    texts: list[str] | None
+    texts: list[str | Transcript] | None
     sets: list[EvaluationSet]
 
     def model_device(self, device: torch.device) -> torch.device:
@@ -116,9 +118,20 @@ def continues(loaded: LoadedModel, job: FitJob, folder: Path) -> bool:
     return True
 
 
-def _tokenized(loaded: LoadedModel, texts: list[str], progress: Progress) -> list[list[int]]:
-    length = progress.identity.max_seq_len
-    return [loaded.text.prompter.prompt_ids(text, length)[:length] for text in texts]
+def _tokenized(loaded: LoadedModel, texts: list[str | Transcript], progress: Progress) -> list[list[int]]:
+    """A chat goes through the model's template, with its last turn closed."""
+    length, prompter = progress.identity.max_seq_len, loaded.text.prompter
+    prompts = []
+    for number, text in enumerate(texts, 1):
+        if isinstance(text, str):
+            prompts.append(prompter.prompt_ids(text, length)[:length])
+            continue
+        chat = Chat(text.chat, text.tools, text.chat_template_kwargs or {}).closed()
+        try:
+            prompts.append(prompter.chat_ids(chat, length)[:length])
+        except LensportError as error:
+            raise LensportError(f"the corpus's prompt {number} is a chat that can't be read: {error}") from error
+    return prompts
 
 
 def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup) -> JacobianLens | None:

@@ -1,6 +1,5 @@
 """Arguments that several commands share."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from lensport.backend.backend import DecoderName, ProviderName
-from lensport.datasets.tables import CHAT_FIELDS
-from lensport.errors import InvalidRequest, first_line
+from lensport.datasets.transcript_file import read_transcript
+from lensport.errors import InvalidRequest
 from lensport.terminal import note
 
 BundleArgument = Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")]
@@ -21,7 +20,8 @@ PromptArgument = Annotated[str | None, typer.Argument(help="The text to read, or
 ChatOption = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")]
 SystemOption = Annotated[str | None, typer.Option(help="A system message; implies --chat.")]
 TranscriptOption = Annotated[
-    Path | None, typer.Option(help="A JSON chat to read, which the prompt then continues.", exists=True, dir_okay=False)
+    Path | None,
+    typer.Option(help="A saved chat to read, which the prompt then continues.", exists=True, dir_okay=False),
 ]
 SitesOption = Annotated[str | None, typer.Option(help="Blocks, such as 4,8-11.", show_default="all")]
 ConceptsOption = Annotated[Path | None, typer.Option("--concepts", help="A TOML file of concepts to score.")]
@@ -60,7 +60,7 @@ def input_of(prompt: str | None, chat: bool, system: str | None, transcript: Pat
         if prompt.endswith(" "):
             note("Hint: the prompt ends in a space. Most tokens start with theirs, so the model may answer oddly.")
         return {"prompt": prompt}
-    given = _read_transcript(transcript) if transcript else {"chat": []}
+    given = read_transcript(transcript).fields() if transcript else {"chat": []}
     first, last = (
         [{"role": role, "content": text}] * (text is not None) for role, text in (("system", system), ("user", prompt))
     )
@@ -72,15 +72,3 @@ def _standard_input() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"standard input is not UTF-8, at byte {error.start}") from error
-
-
-def _read_transcript(path: Path) -> dict[str, Any]:
-    """A list of messages, or an object with `messages` and perhaps `tools` and `chat_template_kwargs`."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{path} is not JSON: {first_line(error)}") from error
-    record = content if isinstance(content, dict) else {"messages": content}
-    if not isinstance(messages := record.get("messages", record.get("chat")), list):
-        raise InvalidRequest(f"{path} holds no chat: give a list of messages, or an object with `messages`")
-    return {"chat": messages} | {name: record[name] for name in CHAT_FIELDS if name in record}

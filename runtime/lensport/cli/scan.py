@@ -1,6 +1,5 @@
 """`lensport scan`"""
 
-import os
 import re
 from functools import partial
 from pathlib import Path
@@ -12,11 +11,12 @@ from typer.core import TyperCommand
 import lensport
 from lensport.bundle.sites import parse_blocks
 from lensport.cli import options
-from lensport.datasets import cluster
 from lensport.datasets import scan as scanning
-from lensport.datasets.concepts import Search, spellings_of
-from lensport.datasets.corpus import format_of
-from lensport.datasets.scan_folder import Summary
+from lensport.datasets.concepts import HITS, Search, records_within_rank, spellings_of
+from lensport.datasets.engines import opened_engines
+from lensport.datasets.formats import format_of
+from lensport.datasets.records import Dataset
+from lensport.datasets.scan_folder import ScanFolder, stored_task
 from lensport.errors import InvalidRequest, brief
 from lensport.outputs.arrow import arrow
 from lensport.terminal import printable
@@ -43,7 +43,9 @@ class ScanCommand(TyperCommand):
 
 def scan(
     source: options.SourceArgument,
-    data: Annotated[Path, typer.Argument(help="Prompts or chats, as text, JSON Lines, JSON, CSV or Parquet.")],
+    data: Annotated[
+        Path, typer.Argument(help="Prompts or chats, as text, JSON, CSV, Parquet, Arrow or an Inspect log.")
+    ],
     out: Annotated[Path, typer.Option(help="The results' folder. A scan that is already there is resumed.")],
     concept: Annotated[
         list[str], typer.Option(metavar="WORD...", help="Words to look for, in any of their spellings.")
@@ -53,6 +55,10 @@ def scan(
     modes: options.ModesOption = "jacobian,logit",
     lens_name: options.LensOption = None,
     roles: Annotated[list[str] | None, typer.Option(help="Read only these messages, such as assistant,tool.")] = None,
+    position_0: Annotated[
+        bool | None,
+        typer.Option(help="Also read the first token, which reads alike in every record.", show_default="no"),
+    ] = None,
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Take every N-th record, from record I; 0 <= I < N.")
     ] = "0/1",
@@ -74,32 +80,25 @@ def scan(
 ) -> None:
     """Find where concepts show in a dataset, and write the hits and each record's best rank as Parquet."""
     arrow()
-    if workers is not None and ray is None:
-        raise InvalidRequest("--workers goes with --ray")
-    dataset = scanning.Dataset(data, format_of(data, corpus_format, column), column, *_shard(shard))
-    total = dataset.count()
+    dataset = Dataset(data, format_of(data, corpus_format, column), column, *_shard(shard))
+    wanted = sorted({role.strip() for text in roles for role in text.split(",")}) if roles else None
+    total = dataset.survey(wanted)
+    if position_0 is None:
+        # A scan goes on as it began, and one of format 1 began with position 0.
+        began = stored_task(out, Search)
+        position_0 = began is not None and began.position_0
     plan = partial(
         _plan,
         words=concept,
-        max_rank=max_rank,
-        roles=sorted({role.strip() for text in roles for role in text.split(",")}) if roles else None,
+        choices={"max_rank": max_rank, "roles": wanted, "position_0": position_0},
         fields={"sites": None if sites is None else parse_blocks(sites), "modes": modes, "lens": lens_name},
     )
     opening: dict[str, Any] = {"provider": provider, "device_id": device_id, "threads": threads}
-    # A scan's numbers are exact, and no record goes on from another.
-    opening |= {"decoder": decoder, "low_memory": low_memory, "screening": False, "prefix_cache": False}
-    if ray is None:
-        with lensport.open(source, **opening) as lens:
-            search, digest = plan(lens)
-            summary = scanning.scan(dataset, total, search, digest, partial(scanning.read_here, lens, search), out)
-    else:
-        place = str(Path(source).resolve()) if Path(source).is_dir() else source
-        opening |= {"token": os.environ.get("LENSPORT_TOKEN")}
-        with cluster.connected(ray, place, opening, workers) as engines:
-            search, digest = engines.run(plan)
-            engines.options["digest"] = digest
-            summary = scanning.scan(dataset, total, search, digest, partial(engines.read, search, total), out)
-    print(*map(printable, _lines(summary, search, out)), sep="\n")
+    opening |= {"decoder": decoder, "low_memory": low_memory}
+    with opened_engines(source, opening, ray, workers) as engines:
+        search, digest = engines.run(plan)
+        folder = scanning.scan(dataset, total, search, digest, partial(engines.read, search, digest, total), out)
+    print(*map(printable, _lines(folder, search, out)), sep="\n")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -110,28 +109,25 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _plan(
-    lens: lensport.Lens, *, words: list[str], max_rank: int, roles: list[str] | None, fields: dict[str, Any]
+    lens: lensport.Lens, *, words: list[str], choices: dict[str, Any], fields: dict[str, Any]
 ) -> tuple[Search, str | None]:
     """A first request settles the sites and the lens, so that a bad setting is never blamed on the records."""
     concepts = {word.strip(): spellings_of(lens, word) for word in words}
     pins = sorted({token_id for ids in concepts.values() for token_id in ids})
     meta = lens.analyze(input_token_ids=pins[:1], pinned_token_ids=pins, max_new_tokens=0, **fields).collect().meta
-    search = Search(
-        concepts=concepts, max_rank=max_rank, sites=meta.sites, modes=meta.modes, lens=meta.lens, roles=roles
-    )
+    search = Search(concepts=concepts, sites=meta.sites, modes=meta.modes, lens=meta.lens, **choices)
     return search, meta.bundle_digest
 
 
-def _lines(summary: Summary, search: Search, out: Path) -> list[str]:
-    lines = [f"{summary.read} records read, {summary.skipped.total()} skipped, {summary.hits} hits, in {out}"]
-    lines += [f"  {count} skipped: {reason}" for reason, count in summary.skipped.most_common(_REASONS_SHOWN)]
+def _lines(folder: ScanFolder, search: Search, out: Path) -> list[str]:
+    tally, found = folder.tally(), records_within_rank(search, folder)
+    lines = [f"{tally.read} records read, {tally.skipped.total()} skipped, {folder.count(HITS)} hits, in {out}"]
+    lines += [f"  {count} skipped: {reason}" for reason, count in tally.skipped.most_common(_REASONS_SHOWN)]
     label = max(32, *(len(concept) + 2 for concept in search.concepts))
     lines.append(
         f"Records with a rank of {search.max_rank} or better".ljust(label + 8)
         + "".join(mode.rjust(10) for mode in search.modes)
     )
     for concept in search.concepts:
-        lines.append(
-            f"  {concept}".ljust(label + 8) + "".join(f"{summary.found[concept, mode]:>10}" for mode in search.modes)
-        )
+        lines.append(f"  {concept}".ljust(label + 8) + "".join(f"{found[concept, mode]:>10}" for mode in search.modes))
     return lines

@@ -21,16 +21,19 @@ from lensport.service.limits import NO_LIMITS
 from lensport.service.requests import PreparedRequest
 from lensport.service.service import Service
 from lensport.service.vectors import Vectors, VectorService
-from lensport_schemas.messages import Decomposition, Direction, PromptToken, Tokenized
+from lensport_schemas.messages import Decomposition, Direction, Tokenized
+
+_STEPS_IN_FLIGHT = 8
 
 
 class Local:
-    """`concurrency` requests at once keep its batches full."""
+    """`concurrency` requests at once keep its batches full, and so do `tokens_in_flight` tokens."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
         self.close = weakref.finalize(self, service.engine.close)
         self.concurrency = service.backend.cache_size.slots
+        self.tokens_in_flight = _STEPS_IN_FLIGHT * service.backend.step_sizes.tokens
         self._vectors = VectorService(service)
         self._builder = MessageBuilder(service.bundle.prompter.vocabulary)
 
@@ -62,11 +65,13 @@ class Local:
             cells = array.reshape(len(positions), len(asked.columns), -1)[:, columns]
             return cells.reshape(len(positions), len(prepared.sites), len(prepared.modes), -1)
 
-        texts = [self.service.bundle.prompter.vocabulary.text_of(asked.token_ids[p]) for p in positions.tolist()]
-        return Ranks(positions, texts, pinned(reported.ranks), pinned(reported.logprobs))
+        return Ranks(self.digest(), pinned(reported.ranks), pinned(reported.logprobs))
 
-    def prompt_tokens(self, fields: dict[str, Any]) -> list[PromptToken]:
-        return self._builder.tokenized(self.service.checker.tokenize(fields)).tokens
+    def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
+        return self._builder.tokenized(self.service.checker.tokenize(fields))
+
+    def digest(self) -> str | None:
+        return self.service.bundle.digest
 
     def activations(self, body: bytes) -> Vectors:
         return self._vectors.activations(self.service.checker.prepare_activations(parse_body(body, NO_LIMITS)))

@@ -12,7 +12,6 @@ from lensport.backend.buffers import Ints
 class Ranks:
     """For the positions that were read. Of each group of pins, only the best is sure to have its rank."""
 
-    positions: Ints
-    texts: list[str]
+    digest: str | None
     ranks: Ints  # [positions, sites, modes, pins]
     logprobs: NDArray[np.float64]  # the same

@@ -15,7 +15,7 @@ from lensport.errors import LensportError, Unreachable, first_line
 from lensport.outputs.tensors import decode_vectors
 from lensport.service.vectors import Vectors
 from lensport_schemas import routes
-from lensport_schemas.messages import Decomposition, Direction, PromptToken, Token, Tokenized
+from lensport_schemas.messages import Decomposition, Direction, Meta, Token, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
@@ -24,6 +24,8 @@ _SILENCE_SECONDS = 120
 class Remote:
     # What a server runs at once by default.
     concurrency = 8
+    # Enough to fill the steps of a server with a GPU.
+    tokens_in_flight = 16384
 
     def __init__(self, url: str, token: str | None) -> None:
         self.url = url.rstrip("/")
@@ -68,21 +70,26 @@ class Remote:
             self._require_ok(response)
             yield from decode_lines(split_lines(response))
 
-    def prompt_tokens(self, fields: dict[str, Any]) -> list[PromptToken]:
-        return self.tokenize(json.dumps(fields).encode()).tokens
+    def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
+        return self.tokenize(json.dumps(fields).encode())
+
+    def digest(self) -> str | None:
+        """That of the bundle which the server has now."""
+        digest: str | None = (self.manifest().get("lensport", {}).get("serving") or {}).get("digest")
+        return digest
 
     def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
         """The protocol has no groups, so every pin is ranked."""
-        messages = self.messages(json.dumps(request).encode())
-        tokens = [message for message in messages if isinstance(message, Token) and message.results]
-        pins = [pin for token in tokens for result in token.results for pin in result.pinned or []]
-        shape = (len(tokens), len(request["sites"]), len(request["modes"]), -1)
-        return Ranks(
-            positions=np.array([token.position for token in tokens]),
-            texts=[token.text for token in tokens],
-            ranks=np.reshape([pin.rank for pin in pins], shape),
-            logprobs=np.array([pin.logprob for pin in pins], np.float64).reshape(shape),
-        )
+        digest, ranks, logprobs = None, [], []
+        for message in self.messages(json.dumps(request).encode()):
+            if isinstance(message, Meta):
+                digest = message.bundle_digest
+            elif isinstance(message, Token):
+                pins = [pin for result in message.results for pin in result.pinned or []]
+                ranks += [pin.rank for pin in pins]
+                logprobs += [pin.logprob for pin in pins]
+        shape = (len(request["read_positions"]), len(request["sites"]), len(request["modes"]), -1)
+        return Ranks(digest, np.reshape(ranks, shape), np.array(logprobs, np.float64).reshape(shape))
 
     def activations(self, body: bytes) -> Vectors:
         with self.request(routes.ACTIVATIONS, body) as response:

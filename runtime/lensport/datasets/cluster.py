@@ -1,107 +1,106 @@
-"""A scan on Ray Data. Workers each keep one engine, and only the driver reads the dataset and writes the results."""
+"""A scan on Ray. Workers each keep one engine, and only the driver reads the dataset and writes the results."""
 
-import itertools
-import logging
 import os
-import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 from unittest import mock
-
-import numpy as np
 
 from lensport.backend.buffers import ceil_div
 from lensport.client import lens as client
-from lensport.datasets.concepts import Findings, Search
+from lensport.datasets.in_flight import results_of
+from lensport.datasets.reading import Findings, Task, read_here
 from lensport.datasets.records import Record
-from lensport.datasets.scan import read_here
 from lensport.errors import LensportError, first_line
 
-# A task is a few of the engine's batches. The driver holds one window of tasks, after which workers start afresh.
-_RECORDS_A_TASK, _WINDOW_BYTES = 256, 2**30
+T = TypeVar("T")
+# A batch is small enough to finish within seconds, so that little work is unsaved. A second one waits at each worker.
+_BATCH_RECORDS, _BATCH_CHARACTERS, _BATCHES_A_WORKER = 128, 2**14, 2
+# A batch is sent again this often after its worker has died. Any one worker may die more often in a long scan.
+_RETRIES, _RESTARTS = 2, 10
 
 
 class _Worker:
-    def __init__(self, source: str, options: dict[str, Any], search: Search) -> None:
-        self._lens, self._search = client.open(source, **options), search
+    """The engine is opened by the first call, so that its error is that call's."""
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        tasks = (pickle.loads(task) for task in batch["task"])
-        return {
-            "findings": np.array(
-                [pickle.dumps(list(read_here(self._lens, self._search, task))) for task in tasks], object
-            )
-        }
+    def __init__(self, source: str, options: dict[str, Any]) -> None:
+        self._source, self._options = source, options
+        self._lens: client.Lens | None = None
+
+    def run(self, call: Callable[[client.Lens], T]) -> T:
+        self._lens = self._lens or client.open(self._source, **self._options)
+        return call(self._lens)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cluster:
-    """Every worker opens `source` for itself, so it is a Hub bundle, a URL, or a folder that all nodes have."""
+    """Every worker opens the source for itself, so it is a Hub bundle, a URL, or a folder that all nodes have."""
 
-    ray: Any
-    source: str
-    options: dict[str, Any]
-    workers: int
-    resources: dict[str, float]
+    workers: list[Any]
+    # The batches that each worker has yet to finish, as their first and last records.
+    unfinished: dict[tuple[int, int], int] = field(default_factory=dict)
 
-    def run(self, call: Any) -> Any:
+    def run(self, call: Callable[[client.Lens], T]) -> T:
         """`call(lens)` on a worker, since the driver may have no room for the model."""
-        source, options = self.source, self.options
+        result: T = self.workers[0].run.remote(call).future().result()
+        return result
 
-        def opened() -> Any:
-            with client.open(source, **options) as lens:
-                return call(lens)
+    def read(self, task: Task, digest: str | None, total: int, records: Iterator[Record]) -> Iterator[Findings]:
+        def start(batch: list[Record]) -> Future[list[Findings]]:
+            loads = Counter(self.unfinished.copy().values())
+            worker = min(range(len(self.workers)), key=lambda number: loads[number])
+            bounds = (batch[0].number, batch[-1].number)
+            self.unfinished[bounds] = worker
+            sent = self.workers[worker].run.remote(lambda lens: list(read_here(lens, task, digest, batch)))
+            future: Future[list[Findings]] = sent.future()
+            future.add_done_callback(lambda done: done.exception() or self.unfinished.pop(bounds))
+            return future
 
-        return self.ray.get(self.ray.remote(max_calls=1, **self.resources)(opened).remote())
+        size = max(1, min(_BATCH_RECORDS, total // (4 * len(self.workers))))
+        for findings in results_of(start, _batches(records, size), most=_BATCHES_A_WORKER * len(self.workers)):
+            yield from findings
 
-    def read(self, search: Search, total: int, records: Iterator[Record]) -> Iterator[Findings]:
-        data, size = self.ray.data, max(1, min(_RECORDS_A_TASK, total // (4 * self.workers)))
-        tasks = map(pickle.dumps, iter(lambda: list(itertools.islice(records, size)), []))
-        while window := _window(tasks):
-            found = data.from_items(window, override_num_blocks=len(window)).map_batches(
-                _Worker,
-                fn_constructor_args=(self.source, self.options, search),
-                compute=data.ActorPoolStrategy(size=min(self.workers, len(window))),
-                batch_size=1,
-                **self.resources,
-            )
-            for row in found.iter_rows():
-                yield from pickle.loads(row["findings"])
+
+def _batches(records: Iterator[Record], size: int) -> Iterator[list[Record]]:
+    batch, characters = [], 0
+    for record in records:
+        batch.append(record)
+        characters += len(str(record.given))
+        if len(batch) == size or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 @contextmanager
 def connected(address: str, source: str, options: dict[str, Any], workers: int | None) -> Iterator[Cluster]:
     """One worker for each GPU, or with none, for each node. `local` starts a Ray of this machine alone."""
+    if not address.strip():
+        # Given no address, Ray would start a cluster here, and without the guard below.
+        raise LensportError("--ray needs an address, or auto, or local")
     if address == "local":
         # Despite its name, this keeps Ray on loopback on Linux too. Ray reads it as it is imported.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         import ray
-        import ray.data
     except ModuleNotFoundError as error:
         raise LensportError("--ray needs Ray: pip install 'lensport[ray]'") from error
+    cluster = Cluster([])
     try:
         # A new Ray's API server queries the clouds' metadata addresses, even with its dashboard and usage statistics
         # off. A scan has no use for that server, and Ray has no setting that leaves it out.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        with mock.patch("ray._private.node.Node.start_api_server") if address == "local" else nullcontext():
             ray.init(address, logging_level="ERROR", log_to_driver=False)
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars, context.execution_options.preserve_order = False, True
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        remote = source.startswith(("http://", "https://"))
-        gpus = 0 if remote or options["provider"] == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
-        if not nodes or (gpus and (workers or 0) > gpus):
-            raise LensportError(
-                f"the Ray cluster has {len(nodes)} nodes with CPUs and {gpus} GPUs, too few for this scan"
-            )
-        workers = workers or gpus or len(nodes)
-        cores = min(node["CPU"] for node in nodes) / ceil_div(workers, len(nodes))
-        options = options | {"threads": options["threads"] or max(1, int(cores))}
-        resources: dict[str, float] = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": int(cores) or cores}
-        yield Cluster(ray, source, options, workers, resources)
+        cluster.workers += _start_workers(ray, source, options, workers)
+        yield cluster
+    except ray.exceptions.RayActorError as error:
+        batches = ", ".join(f"{first} to {last}" for first, last in sorted(cluster.unfinished.copy())[:4])
+        work = f"the records {batches}" if batches else "opening the bundle"
+        raise LensportError(f"on Ray: a worker kept dying, as when it runs out of memory, during {work}") from error
     except (ray.exceptions.RayError, ConnectionError) as error:
         cause = getattr(error, "cause", None)
         lines = str(cause if isinstance(cause, LensportError) else error).strip().splitlines()
@@ -110,10 +109,15 @@ def connected(address: str, source: str, options: dict[str, Any], workers: int |
         ray.shutdown()
 
 
-def _window(tasks: Iterator[bytes]) -> list[dict[str, bytes]]:
-    window, size = [], 0
-    for task in tasks:
-        window.append({"task": task})
-        if (size := size + len(task)) >= _WINDOW_BYTES:
-            break
-    return window
+def _start_workers(ray: Any, source: str, options: dict[str, Any], count: int | None) -> list[Any]:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    remote = source.startswith(("http://", "https://"))
+    gpus = 0 if remote or options["provider"] == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+    if not nodes or (gpus and (count or 0) > gpus):
+        raise LensportError(f"the Ray cluster has {len(nodes)} nodes with CPUs and {gpus} GPUs, too few for this scan")
+    count = count or gpus or len(nodes)
+    cores = min(node["CPU"] for node in nodes) / ceil_div(count, len(nodes))
+    options = options | {"threads": options["threads"] or max(1, int(cores))}
+    resources: dict[str, float] = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": int(cores) or cores}
+    worker = ray.remote(max_restarts=_RESTARTS, max_task_retries=_RETRIES, **resources)(_Worker)
+    return [worker.remote(source, options) for _ in range(count)]

@@ -1,19 +1,22 @@
 """Read one record for some concepts. A concept is a word's spellings, and its rank is the best of theirs."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from lensport.client.lens import Lens, backend_of
 from lensport.client.ranks import Ranks
+from lensport.datasets.reading import Answer, Rows, TokenizedRecord
 from lensport.datasets.records import Record
-from lensport.errors import InvalidRequest, LensportError, brief
+from lensport.datasets.scan_folder import ScanFolder
+from lensport.datasets.scan_part import RECORDS
+from lensport.errors import InvalidRequest, brief
 from lensport_schemas.requests import Mode
 
+HITS = "hits"
 HIT_COLUMNS = {
     "record": "int64",
     "position": "int32",
@@ -40,7 +43,7 @@ RECORD_COLUMNS = {
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
-    """`concepts` has each one's token ids. `roles` None reads every token."""
+    """A scan's task. `concepts` has each one's token ids. Format 1 stores no `position_0`, and always reads it."""
 
     concepts: dict[str, list[int]]
     max_rank: int
@@ -48,15 +51,25 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     modes: list[Mode]
     lens: str | None
     roles: list[str] | None
+    position_0: bool = True
+
+    def tables(self) -> Mapping[str, Mapping[str, str]]:
+        return {HITS: HIT_COLUMNS, RECORDS: RECORD_COLUMNS}
+
+    def read(self, lens: Lens, tokens: TokenizedRecord) -> Answer:
+        request = {"sites": self.sites, "modes": self.modes, "lens": self.lens, "pinned_token_ids": _pins(self)}
+        request |= {"max_new_tokens": 0, "top_k": 1, "logprobs": True}
+        ranks = backend_of(lens).ranks(request | tokens.request(), _pin_groups(self))
+        return Answer(_rows(self, tokens, ranks), ranks.digest)
+
+    def skipped(self, record: Record, reason: str) -> Rows:
+        return {RECORDS: [(record.number, *[None] * (len(RECORD_COLUMNS) - 2), reason)]}
 
 
-@dataclass(frozen=True, slots=True)
-class Findings:
-    """One record's rows, in the order of `HIT_COLUMNS` and `RECORD_COLUMNS`."""
-
-    record: int
-    hits: list[tuple[Any, ...]]
-    summaries: list[tuple[Any, ...]]
+def records_within_rank(search: Search, folder: ScanFolder) -> Counter[tuple[str, str]]:
+    """For each concept and mode, the number of records in which it has a hit."""
+    rows = (row for batch in folder.batches(RECORDS, ["concept", "mode", "best_rank"]) for row in batch.to_pylist())
+    return Counter((row["concept"], row["mode"]) for row in rows if 0 < (row["best_rank"] or 0) <= search.max_rank)
 
 
 def spellings_of(lens: Lens, word: str) -> list[int]:
@@ -74,39 +87,6 @@ def spellings_of(lens: Lens, word: str) -> list[int]:
     return sorted(ids)
 
 
-def read_record(lens: Lens, search: Search, record: Record) -> Findings:
-    """What is wrong with the record becomes its row. Any other error is raised."""
-    try:
-        if record.fault:
-            raise InvalidRequest(record.fault)
-        return _findings(search, record.number, *_read(lens, search, record))
-    except LensportError as error:
-        if error.fault != "request":
-            raise
-        reason = str(error).encode(errors="backslashreplace").decode()
-        return Findings(record.number, [], [(record.number, *[None] * (len(RECORD_COLUMNS) - 2), reason)])
-
-
-def _read(lens: Lens, search: Search, record: Record) -> tuple[Ranks, Sequence[str | None]]:
-    """With the role of each position that was read."""
-    backend, chat = backend_of(lens), record.given.get("chat")
-    request = {"sites": search.sites, "modes": search.modes, "lens": search.lens, "pinned_token_ids": _pins(search)}
-    request |= {"max_new_tokens": 0, "top_k": 1, "logprobs": True}
-    if chat is None:
-        if search.roles is not None:
-            raise InvalidRequest("it is a prompt, which has no roles")
-        ranks = backend.ranks(request | record.given, _pin_groups(search))
-        return ranks, [None] * len(ranks.positions)
-    # A transcript is read as it stands: its last turn is closed, and none is opened.
-    tokens = backend.prompt_tokens(record.given | {"add_generation_prompt": False, "continue_final_message": False})
-    roles = [chat[token.message]["role"] if isinstance(token.message, int) else None for token in tokens]
-    positions = [p for p, role in enumerate(roles) if search.roles is None or role in search.roles]
-    if not positions:
-        raise InvalidRequest("it has no message of these roles")
-    request |= {"input_token_ids": [token.id for token in tokens[: positions[-1] + 1]], "read_positions": positions}
-    return backend.ranks(request, _pin_groups(search)), [roles[p] for p in positions]
-
-
 def _pins(search: Search) -> list[int]:
     return sorted({token_id for ids in search.concepts.values() for token_id in ids})
 
@@ -121,8 +101,9 @@ def _pin_groups(search: Search) -> tuple[int, ...]:
     return tuple(labels[concepts] for concepts in spelled.values())
 
 
-def _findings(search: Search, record: int, read: Ranks, roles: Sequence[str | None]) -> Findings:
-    pins, positions, hits, summaries = _pins(search), read.positions.tolist(), [], []
+def _rows(search: Search, tokens: TokenizedRecord, read: Ranks) -> Rows:
+    pins, record, hits, summaries = _pins(search), tokens.record.number, [], []
+    places = [(position, tokens.texts[position], tokens.roles[position]) for position in tokens.positions]
     for concept, ids in search.concepts.items():
         own = [pins.index(token_id) for token_id in ids]
         best = read.ranks[..., own].argmin(-1)[..., None]
@@ -131,21 +112,10 @@ def _findings(search: Search, record: int, read: Ranks, roles: Sequence[str | No
             np.take_along_axis(array[..., own], best, -1)[..., 0] for array in (read.ranks, read.logprobs)
         )
         for at, site, mode in np.argwhere(ranks <= search.max_rank).tolist():
-            place = (positions[at], read.texts[at], roles[at], search.sites[site])
-            hits.append(
-                (
-                    record,
-                    *place,
-                    search.modes[mode],
-                    concept,
-                    int(ranks[at, site, mode]),
-                    float(logprobs[at, site, mode]),
-                )
-            )
+            rank, logprob = int(ranks[at, site, mode]), float(logprobs[at, site, mode])
+            hits.append((record, *places[at], search.sites[site], search.modes[mode], concept, rank, logprob))
         for mode, name in enumerate(search.modes):
             at, site = divmod(int(ranks[..., mode].argmin()), len(search.sites))
-            place = (positions[at], read.texts[at], roles[at], search.sites[site])
-            summaries.append(
-                (record, concept, name, int(ranks[at, site, mode]), *place, float(logprobs[..., mode].mean()), None)
-            )
-    return Findings(record, hits, summaries)
+            rank, mean = int(ranks[at, site, mode]), float(logprobs[..., mode].mean())
+            summaries.append((record, concept, name, rank, *places[at], search.sites[site], mean, None))
+    return {HITS: hits, RECORDS: summaries}

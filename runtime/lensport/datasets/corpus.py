@@ -1,74 +1,42 @@
 """The first prompts of a corpus file, the same whichever format holds them."""
 
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Iterator
 from pathlib import Path
 
-from lensport.datasets import prose, tables
-from lensport.datasets.lines import COMPRESSIONS, CorpusError
-from lensport.datasets.tables import Row
-from lensport.errors import brief
+from lensport.datasets.formats import format_of, rows_of
+from lensport.datasets.lines import CorpusError
+from lensport.datasets.records import general_name, input_of, note_unread
+from lensport.datasets.tables import Columns
+from lensport.errors import InvalidRequest
 from lensport.terminal import note
+from lensport.transcripts.record import CHAT_COLUMNS, COMPANIONS, Text, Transcript
 
-_PROSE = {"lines": prose.by_line, "paragraphs": prose.by_paragraph}
-_TABLES: dict[str, Callable[[Path, Sequence[str]], Iterator[Row]]] = {
-    "jsonl": tables.from_json_lines,
-    "json": tables.from_json,
-    "csv": tables.from_csv,
-    "tsv": tables.from_unquoted_tsv,
-    "parquet": tables.from_parquet,
-}
-# Spreadsheets and pandas quote a .tsv as they do a .csv.
-_SUFFIXES = {f".{name}": name for name in _TABLES} | {".ndjson": "jsonl", ".tsv": "csv", ".pq": "parquet"}
+_COLUMNS = ("text", *CHAT_COLUMNS, "prompt")
 
 
-def format_of(path: Path, kind: str, column: str | None) -> str:
-    if not path.is_file():
-        raise CorpusError(path, None, "no such file")
-    if kind == "auto":
-        kind = _SUFFIXES.get(_suffix_of(path)) or prose.layout_of(path)
-    if column is not None and kind in _PROSE:
-        raise CorpusError(path, None, "plain text has no columns; drop --column, or name the --corpus-format")
-    return kind
-
-
-def rows_of(path: Path, kind: str, columns: Sequence[str]) -> Iterator[Row]:
-    return _PROSE[kind](path) if kind in _PROSE else _TABLES[kind](path, columns)
-
-
-def cleaned(text: str) -> str:
-    return re.sub("\r\n?", "\n", text).strip()
-
-
-def read_corpus(path: Path, count: int, kind: str = "auto", column: str | None = None) -> list[str]:
-    """Blank prompts are left out, and the others lose the white space around them."""
-    kind, columns = format_of(path, kind, column), [column or "text"]
-    texts = (cleaned(_text_of(row, columns, path)) for row in rows_of(path, kind, columns))
-    prompts = list(itertools.islice(filter(None, texts), count))
-    if not prompts:
+def read_corpus(path: Path, count: int, kind: str = "auto", column: str | None = None) -> list[str | Transcript]:
+    """Each prompt is a text or a chat. Blank ones are left out, and a text loses the white space around it."""
+    kind = format_of(path, kind, column)
+    found = list(itertools.islice(_inputs(path, kind, column), count))
+    if not found:
         raise CorpusError(path, None, "it holds no prompts")
-    shortfall = f", which is all it has of the {count} asked for" if len(prompts) < count else ""
-    note(f"Read {len(prompts)} prompts from {path} as {kind}{shortfall}")
-    return prompts
+    shortfall = f", which is all it has of the {count} asked for" if len(found) < count else ""
+    note(f"Read {len(found)} prompts from {path} as {kind}{shortfall}")
+    note_unread(path, list(dict.fromkeys(general_name(name) for each in found for name in each.ignored)))
+    return [each.text if isinstance(each, Text) else each for each in found]
 
 
-def _text_of(row: Row, columns: Sequence[str], path: Path) -> str:
-    """A null counts as a blank line."""
-    value = row.value
-    if row.fault:
-        raise CorpusError(path, row.place, row.fault)
-    if isinstance(value, dict):
-        if (name := tables.column_among(value, columns)) is None:
-            raise CorpusError(path, row.place, tables.no_column(columns, value))
-        value = value[name]
-    if not isinstance(value, str | None):
-        raise CorpusError(path, row.place, f"expected text, but found {brief(value)}")
-    try:
-        return (value or "").encode().decode()
-    except UnicodeEncodeError:
-        raise CorpusError(path, row.place, "the text has a lone surrogate, which is no character") from None
-
-
-def _suffix_of(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+def _inputs(path: Path, kind: str, column: str | None) -> Iterator[Text | Transcript]:
+    columns = Columns(_COLUMNS if column is None else (column,), COMPANIONS)
+    for row in rows_of(path, kind, columns):
+        try:
+            found = input_of(row, kind, columns, chosen=column is not None)
+            json.dumps(found.text if isinstance(found, Text) else found.fields(), ensure_ascii=False).encode()
+        except InvalidRequest as error:
+            raise CorpusError(path, row.place, str(error)) from error
+        except UnicodeEncodeError:
+            raise CorpusError(path, row.place, "the text has a lone surrogate, which is no character") from None
+        if isinstance(found, Transcript) or found.text:
+            yield found

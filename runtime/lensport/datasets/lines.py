@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,16 @@ from typing import Any
 
 from lensport.errors import LensportError, first_line
 
-COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# Python has Zstandard from 3.14 on, also inside zip archives, which Inspect's logs are.
+if sys.version_info >= (3, 14):
+    import zipfile as zipfile
+
+    from compression import zstd as zstd
+else:
+    from backports import zstd as zstd
+    from backports.zstd import zipfile as zipfile
+
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 LONGEST_TEXT = 32 * 2**20
 TOO_LONG = "over the limit of 32 MiB for what is read at once; use JSON Lines, with a prompt on each line"
 _NOT_TEXT = "save it as UTF-8, or if it is no text file, name its --corpus-format"
@@ -42,8 +52,17 @@ def read_lines(path: Path, *, keep_faults: bool = False) -> Iterator[str]:
     except UnicodeDecodeError as error:
         place = number + 1 + error.object[: error.start].count(b"\n")
         raise CorpusError(path, f"line {place}", f"this is not {error.encoding.upper()} text; {_NOT_TEXT}") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise CorpusError(path, None, first_line(error)) from error
+
+
+def read_text(path: Path) -> str:
+    lines, size = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        if (size := size + len(line)) > LONGEST_TEXT:
+            raise CorpusError(path, None, TOO_LONG)
+    return "".join(lines)
 
 
 def fault_in(line: str) -> str | None:

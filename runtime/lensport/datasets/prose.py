@@ -62,7 +62,7 @@ def _structured_format(lines: list[str]) -> str | None:
             return "json"
         if isinstance(value, dict):
             return "jsonl"
-    has_header = re.search(r'(?i)(^|[,;|])"?text"?([,;|]|$)', first)
+    has_header = re.search(r'(?i)(^|[,;|])"?(text|messages)"?([,;|]|$)', first)
     return "csv" if has_header or all("\t" in line.strip() for line in lines[:20]) else None
 
 

@@ -1,64 +1,116 @@
 """A dataset's records as requests' inputs: prompts or chats, or why a record is neither."""
 
-import json
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lensport.datasets import tables
-from lensport.datasets.corpus import cleaned, rows_of
-from lensport.datasets.tables import Row
-from lensport.errors import brief
+from lensport.datasets.formats import is_prose, rows_of
+from lensport.datasets.lines import CorpusError
+from lensport.datasets.tables import Columns, Row
+from lensport.errors import InvalidRequest, brief
+from lensport.terminal import note
+from lensport.transcripts.record import COLUMNS, COMPANIONS, Text, Transcript, column_among, input_in
 
-_COLUMNS = ("messages", "chat", "conversation", "conversations", "text", "prompt")
+# Records may have fields without end, and a message can name only a few.
+_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """`number` counts rows from 0. `given` has a request's fields, and is empty if the record has a `fault`."""
+    """`number` counts rows from 0. `given` has a request's fields, and is empty if the record has a `fault`.
+
+    `unread` names the record's fields that are not part of `given`, and `kept` has the values that were asked for.
+    """
 
     number: int
     given: dict[str, Any]
     fault: str | None = None
+    unread: tuple[str, ...] = ()
+    kept: dict[str, Any] = field(default_factory=dict)
 
 
-def read_records(path: Path, kind: str, column: str | None) -> Iterator[Record]:
-    columns = _COLUMNS if column is None else (column,)
-    for number, row in enumerate(rows_of(path, kind, columns)):
-        found = row.fault or _input_of(row, columns, as_text=kind in ("csv", "tsv", "parquet"))
-        yield Record(number, {}, f"{row.place}: {found}") if isinstance(found, str) else Record(number, found)
+@dataclass(frozen=True, slots=True)
+class Dataset:
+    """Shard `shard` of `shards` is the records whose number leaves that remainder. `keep` names columns to keep."""
+
+    path: Path
+    kind: str
+    column: str | None
+    shard: int = 0
+    shards: int = 1
+    keep: tuple[str, ...] = ()
+
+    def records(self) -> Iterator[Record]:
+        return (record for record in self._all_records() if self._in_shard(record))
+
+    def survey(self, roles: Sequence[str] | None) -> int:
+        """Count the shard's records, name the fields that are not read, and refuse a file with nothing to read."""
+        count, usable, first_fault = 0, False, None
+        unread: dict[str, None] = {}
+        present: dict[str, None] = {}
+        for record in self._all_records():
+            count += self._in_shard(record)
+            usable = usable or record.fault is None
+            first_fault = first_fault or record.fault
+            if len(unread) <= _NAMES_SHOWN:
+                unread |= dict.fromkeys(general_name(name) for name in record.unread if name not in self.keep)
+            if roles is not None:
+                present |= dict.fromkeys(message["role"] for message in record.given.get("chat", []))
+        if not usable:
+            raise CorpusError(self.path, None, first_fault or "it holds no records")
+        if roles is not None and not present.keys() & set(roles):
+            has = f"its roles are {brief(list(present), 200)}" if present else "it holds prompts, which have no roles"
+            raise CorpusError(self.path, None, f"no message has one of the --roles {brief(list(roles))}; {has}")
+        note_unread(self.path, list(unread))
+        return count
+
+    def _in_shard(self, record: Record) -> bool:
+        return record.number % self.shards == self.shard
+
+    def _all_records(self) -> Iterator[Record]:
+        beside = [name for each in self.keep for name in (each, each.partition(".")[0])]
+        columns = Columns(COLUMNS if self.column is None else (self.column,), (*COMPANIONS, *beside))
+        for number, row in enumerate(rows_of(self.path, self.kind, columns)):
+            kept = {name: _value_at(row.value, name) for name in self.keep}
+            try:
+                found = input_of(row, self.kind, columns, chosen=self.column is not None)
+                if isinstance(found, Text) and not found.text:
+                    raise InvalidRequest("it is empty")
+            except InvalidRequest as error:
+                yield Record(number, {}, f"{row.place}: {error}", kept=kept)
+                continue
+            given = found.fields() if isinstance(found, Transcript) else {"prompt": found.text}
+            yield Record(number, given, None, (*found.ignored, *row.unread), kept)
 
 
-def _input_of(row: Row, columns: Sequence[str], *, as_text: bool) -> dict[str, Any] | str:
-    """A table's cell may hold a chat `as_text`, in JSON."""
-    record, value = row.value if isinstance(row.value, dict) else {}, row.value
-    if isinstance(value, dict):
-        filled = [name for name in record if record[name] is not None]
-        if (name := tables.column_among(filled, columns) or tables.column_among(record, columns)) is None:
-            return tables.no_column(columns, record)
-        value = record[name]
-    if as_text and isinstance(value, str) and value.lstrip().startswith("[{"):
-        with suppress(ValueError, RecursionError):
-            value = parsed if _is_chat(parsed := json.loads(value)) else value
-    if isinstance(value, str | None):
-        return {"prompt": text} if (text := cleaned(value or "")) else "it is empty"
-    if not _is_chat(value):
-        return f"expected a text, or a list of messages with roles, but found {brief(value)}"
-    given = {"chat": value} | {name: record[name] for name in tables.CHAT_FIELDS if record.get(name) is not None}
-    try:
-        # Parquet gives every struct all its fellows' fields, as nulls. It may also hold what JSON can't, such as dates.
-        return dict(json.loads(json.dumps(_without_nulls(given) if as_text else given, allow_nan=False, default=str)))
-    except (ValueError, RecursionError):
-        return "it has a number that is not finite, or nests too deeply"
+def input_of(row: Row, kind: str, columns: Columns, *, chosen: bool) -> Transcript | Text:
+    """A text has plain newlines, and loses the white space around it."""
+    if row.fault:
+        raise InvalidRequest(row.fault)
+    found = Text(row.value) if is_prose(kind) else input_in(row.value, columns.input, chosen=chosen)
+    if isinstance(found, Transcript):
+        return found
+    return Text(re.sub("\r\n?", "\n", found.text).strip(), found.ignored)
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "role" in each for each in value)
+def general_name(path: str) -> str:
+    """`chat[3].name` as `chat[].name`, so that one name stands for all the messages."""
+    return re.sub(r"\[\d+\]", "[]", path)
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def note_unread(path: Path, names: list[str]) -> None:
+    if names:
+        shown = [brief(name, 60) for name in names[:_NAMES_SHOWN]] + ["and more"] * (len(names) > _NAMES_SHOWN)
+        note(f"The model is not given these fields of {path}: {', '.join(shown)}")
+
+
+def _value_at(record: Any, name: str) -> Any:
+    """A name with dots, such as `metadata.label`, reaches into objects. A missing value is None."""
+    if not isinstance(record, dict):
+        return None
+    if (found := column_among(record, [name])) is not None:
+        return record[found]
+    outer, dot, inner = name.partition(".")
+    return _value_at(_value_at(record, outer), inner) if dot else None

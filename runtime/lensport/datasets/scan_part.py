@@ -1,7 +1,7 @@
-"""A part of a scan's results: a run of one shard's records, in a Parquet file of hits and one of records.
+"""A part of a scan's results: some of one shard's records, in one Parquet file for each table.
 
-Rows go to hidden files as they come, so that few are in memory. The hits move into place first, and the part counts
-once the records have followed.
+Rows go to hidden files as they come, so that few are in memory. The `records` table moves into place last, and the part
+counts only once it has.
 """
 
 import os
@@ -9,35 +9,36 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lensport.datasets.concepts import HIT_COLUMNS, RECORD_COLUMNS, Findings
+from lensport.datasets.reading import Findings
 from lensport.outputs.arrow import arrow, table_of
 
-HITS, RECORDS = "hits", "records"
+RECORDS = "records"
 ROW_GROUP = 4096
 
 
 class Part:
-    """`last` is the last record that it holds whole."""
+    """Its files are named for the lowest and the highest record that it holds."""
 
-    def __init__(self, folder: Path, prefix: str, first: int) -> None:
-        self._hits = _File(folder / f".{prefix}.{HITS}", HIT_COLUMNS)
-        self._records = _File(folder / f".{prefix}.{RECORDS}", RECORD_COLUMNS)
-        self._folder, self._stem = folder, f"{prefix}-{first:010d}"
-        self.last: int | None = None
+    def __init__(self, folder: Path, prefix: str, tables: Mapping[str, Mapping[str, str]]) -> None:
+        names = sorted(tables, key=lambda name: name == RECORDS)
+        self._files = {name: _File(folder / f".{prefix}.{name}", tables[name]) for name in names}
+        self._folder, self._prefix = folder, prefix
+        self._records: list[int] = []
+        self._whole = False
 
     def add(self, found: Findings) -> None:
-        self.last = None
-        self._hits.add(found.hits)
-        self._records.add(found.summaries)
-        self.last = found.record
+        self._whole = False
+        for name, rows in found.rows.items():
+            self._files[name].add(rows)
+        self._records.append(found.record)
+        self._whole = True
 
     def close(self) -> None:
         """A part that was interrupted within a record is dropped, for the next scan to read again."""
-        last, self.last = self.last, None
-        if last is not None:
-            name = f"{self._stem}-{last:010d}.parquet"
-            self._hits.move_to(self._folder / HITS / name)
-            self._records.move_to(self._folder / RECORDS / name)
+        if self._whole:
+            name = f"{self._prefix}-{min(self._records):010d}-{max(self._records):010d}.parquet"
+            for table, file in self._files.items():
+                file.move_to(self._folder / table / name)
 
 
 def replace_durably(partial: Path, path: Path) -> None:

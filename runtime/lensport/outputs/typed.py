@@ -41,7 +41,8 @@ class MessageBuilder:
 
     def tokenized(self, found: Tokenization) -> Tokenized:
         exact = None if found.exact_id is None else self.tokens([found.exact_id])[0]
-        return Tokenized(self.tokens(found.encoded.token_ids, found.encoded.messages), exact)
+        tokens = self.tokens(found.encoded.token_ids, found.encoded.messages)
+        return Tokenized(tokens, exact, found.bundle_digest, found.encoded.ignored)
 
     def _token_messages(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[Token]:
         request, is_read = prepared.request, set(chunk.read.tolist())

@@ -1,8 +1,10 @@
-"""`POST /v1/lens/analyze` and `POST /v1/lens/tokenize`."""
+"""`POST /v1/lens/analyze`, and the two routes that prepare its input: `tokenize` and `transcript`."""
 
+import json
 import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 
 import falcon
@@ -15,7 +17,10 @@ from lensport.server.admission import Admission
 from lensport.server.bodies import Bodies
 from lensport.server.monitor import Monitor
 from lensport.server.settings import Settings
+from lensport.service.body import typed
 from lensport.service.service import Service
+from lensport.transcripts.document import transcript_in
+from lensport_schemas.requests import TranscriptRequest
 
 NDJSON = "application/x-ndjson"
 _PIECE_BYTES = 2**17
@@ -60,10 +65,16 @@ class Analyze:
     def _tokenize(self, fields: object) -> bytes:
         found = self._service.checker.tokenize(fields)
         exact = b"null" if found.exact_id is None else self._encoder.tokens([found.exact_id])[1:-1]
-        return b'{"tokens":%b,"token":%b}\n' % (
+        return b'{"tokens":%b,"token":%b,"bundle_digest":"%b","ignored":%b}\n' % (
             self._encoder.tokens(found.encoded.token_ids, found.encoded.messages),
             exact,
+            found.bundle_digest.encode(),
+            json.dumps(found.encoded.ignored).encode(),
         )
+
+    def on_post_transcript(self, request: falcon.Request, response: falcon.Response) -> None:
+        self._access.check(request)
+        response.data = self._bodies.process(request, _plain_transcript, admitted=False)
 
     def _finish(self, request: falcon.Request, job: Job, places: int, outcome: str) -> None:
         left = job.reader_left
@@ -71,6 +82,11 @@ class Analyze:
         self._admission.release(places)
         outcome = "disconnected" if left and outcome != "done" else outcome
         self._monitor.finish(request, 200, outcome, prompt_tokens=len(job.request.token_ids), positions=job.positions)
+
+
+def _plain_transcript(fields: object) -> bytes:
+    transcript = transcript_in(typed(fields, TranscriptRequest).text)
+    return json.dumps(asdict(transcript)).encode() + b"\n"
 
 
 def reader_left_of(request: falcon.Request) -> Callable[[], bool]:

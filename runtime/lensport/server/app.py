@@ -49,6 +49,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         self.add_route(routes.MANIFEST, status, suffix="manifest")
         self.add_route(routes.ANALYZE, analyze)
         self.add_route(routes.TOKENIZE, analyze, suffix="tokenize")
+        self.add_route(routes.TRANSCRIPT, analyze, suffix="transcript")
         self.add_route(routes.ACTIVATIONS, vectors, suffix="activations")
         self.add_route(routes.DECOMPOSE, vectors, suffix="decompose")
         self.add_route(routes.DIRECTION, vectors, suffix="direction")

@@ -7,7 +7,16 @@ from typing import Any
 import msgspec
 
 from lensport_schemas.manifest import Manifest
-from lensport_schemas.messages import PROTOCOL, Decomposition, Direction, Error, Health, Message, Tokenized
+from lensport_schemas.messages import (
+    PROTOCOL,
+    Decomposition,
+    Direction,
+    Error,
+    Health,
+    Message,
+    PlainTranscript,
+    Tokenized,
+)
 from lensport_schemas.requests import (
     ActivationsRequest,
     AnalyzeRequest,
@@ -15,8 +24,9 @@ from lensport_schemas.requests import (
     DirectionRequest,
     Input,
     TokenizeRequest,
+    TranscriptRequest,
 )
-from lensport_schemas.routes import ACTIVATIONS, ANALYZE, DECOMPOSE, DIRECTION, HEALTH, MANIFEST, TOKENIZE
+from lensport_schemas.routes import ACTIVATIONS, ANALYZE, DECOMPOSE, DIRECTION, HEALTH, MANIFEST, TOKENIZE, TRANSCRIPT
 
 _REFUSALS = {
     "400": "A bad request.",
@@ -30,8 +40,9 @@ _REFUSALS = {
 def openapi_document() -> dict[str, Any]:
     types: list[Any] = [Health, Manifest, Message, Error, AnalyzeRequest, TokenizeRequest, Input, Tokenized]
     types += [ActivationsRequest, DecomposeRequest, Decomposition, DirectionRequest, Direction]
+    types += [TranscriptRequest, PlainTranscript]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
-    health, manifest, message, error, request, text, given, tokens, *vectors = schemas
+    health, manifest, message, error, request, text, given, tokens, *vectors, saved, plain = schemas
     activations, decompose, decomposition, token, direction = vectors
     refusals = {status: _content(why, error, "application/x-ndjson") for status, why in _REFUSALS.items()}
 
@@ -51,6 +62,7 @@ def openapi_document() -> dict[str, Any]:
                 _content("One message a line.", message, "application/x-ndjson"),
             ),
             TOKENIZE: post("Split text into tokens.", {"anyOf": [text, given]}, _content("The tokens.", tokens)),
+            TRANSCRIPT: post("Bring a saved transcript to the plain form.", saved, _content("The chat.", plain)),
             ACTIVATIONS: post(
                 "Get residuals and projections.", activations, _content("safetensors.", {}, "application/octet-stream")
             ),

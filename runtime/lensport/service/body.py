@@ -8,6 +8,7 @@ import msgspec
 
 from lensport.errors import BodyTooLarge, InvalidRequest, first_line
 from lensport.service.limits import Limits
+from lensport.transcripts.messages import plain_chat
 
 T = TypeVar("T")
 # These reach a chat template as they are, where 8.0 does not print as 8.
@@ -30,10 +31,15 @@ def parse_body(body: bytes, limits: Limits) -> Any:
 
 
 def typed(value: Any, kind: type[T]) -> T:
-    """To JSON Schema, `8.0` is an integer. msgspec's lax mode would take `"8"` too."""
+    """To JSON Schema, `8.0` is an integer. msgspec's lax mode would take `"8"` too.
+
+    A chat is checked in its plain form.
+    """
     try:
         if isinstance(value, dict):
             value = {key: item if key in _FOR_THE_TEMPLATE else _with_integers(item) for key, item in value.items()}
+            if isinstance(value.get("chat"), list):
+                value["chat"] = plain_chat(value["chat"], "chat").messages
         return msgspec.convert(value, kind)
     except UnicodeEncodeError:
         raise InvalidRequest("the request has a lone surrogate, which is no character") from None

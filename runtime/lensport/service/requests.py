@@ -20,6 +20,7 @@ from lensport.service.limits import Limits, require_within
 from lensport.service.names import lens_index, require_real, site_indices
 from lensport.text.chat import Chat
 from lensport.text.prompts import Encoded
+from lensport.transcripts.messages import plain_chat
 from lensport_schemas.requests import ActivationsRequest, AnalyzeRequest, Input, Mode, TokenizeRequest
 
 _INPUTS = ("prompt", "chat", "input_token_ids")
@@ -56,6 +57,7 @@ class Tokenization:
 
     encoded: Encoded
     exact_id: int | None
+    bundle_digest: str
 
 
 class RequestChecker:
@@ -129,13 +131,12 @@ class RequestChecker:
 
     def tokenize(self, fields: Any) -> Tokenization:
         if isinstance(fields, dict) and "text" not in fields and set(fields) & set(_INPUTS):
-            return Tokenization(self._encode(typed(fields, Input), fields), None)
+            return Tokenization(self._encode(typed(fields, Input), fields), None, self._bundle.digest)
         request, prompter = typed(fields, TokenizeRequest), self._bundle.prompter
         token_ids = prompter.text_ids(request.text, self.context)
         self._require_usable(token_ids, "text")
-        return Tokenization(
-            Encoded(token_ids), prompter.vocabulary.id_of(request.bytes_base64 or request.text.encode())
-        )
+        exact_id = prompter.vocabulary.id_of(request.bytes_base64 or request.text.encode())
+        return Tokenization(Encoded(token_ids), exact_id, self._bundle.digest)
 
     def _check_readout(self, request: AnalyzeRequest) -> None:
         limits, pins = self.limits, request.pinned_token_ids or []
@@ -161,15 +162,21 @@ class RequestChecker:
             encoded = Encoded(self._bundle.prompter.prompt_ids(request.prompt, self.context))
         elif request.chat is not None:
             require_within(request.chat, self.limits.max_chat_messages, "chat", "max_chat_messages")
-            endings = (request.add_generation_prompt, request.continue_final_message)
-            chat = Chat(fields["chat"], request.tools, request.chat_template_kwargs or {}, *endings)
-            encoded = self._bundle.prompter.encode_chat(chat, self.context)
+            encoded = self._encode_chat(request, fields["chat"])
         else:
             encoded = Encoded(request.input_token_ids or [])
         if not encoded.token_ids:
             raise InvalidRequest(f"{inputs[0]} is empty: it has no tokens to read")
         self._require_usable(encoded.token_ids, inputs[0])
         return encoded
+
+    def _encode_chat(self, request: Input, messages: list[Any]) -> Encoded:
+        """Tokens name the messages as they were sent, though one of those may have become several."""
+        plain, endings = plain_chat(messages, "chat"), (request.add_generation_prompt, request.continue_final_message)
+        chat = Chat(plain.messages, request.tools, request.chat_template_kwargs or {}, *endings)
+        encoded = self._bundle.prompter.encode_chat(chat, self.context)
+        owners = encoded.messages and [None if each is None else plain.origins[each] for each in encoded.messages]
+        return replace(encoded, messages=owners, ignored=[*plain.ignored, *encoded.ignored])
 
     def _require_usable(self, ids: list[int], name: str) -> None:
         if len(ids) > self.context:

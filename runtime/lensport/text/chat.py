@@ -1,5 +1,6 @@
 """A model's chat template, rendered as transformers renders it. Messages are data, never templates."""
 
+import bisect
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,10 @@ class Chat:
     def opens_a_turn(self) -> bool:
         return not self.continues if self.add_generation_prompt is None else self.add_generation_prompt
 
+    def closed(self) -> "Chat":
+        """The same chat with its last turn closed, and none opened."""
+        return replace(self, add_generation_prompt=False, continue_final_message=False)
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
@@ -75,13 +80,26 @@ class ChatTemplate:
         # A template that trimmed the mark's trailing space would have trimmed the message's too.
         return before if after.startswith(" ") else before.rstrip()
 
+    def first_refused(self, chat: Chat, error: InvalidRequest) -> int | None:
+        """The index of the message with which the chat's start first gives this error, if a message is its cause."""
+
+        def gives_error(messages: Sequence[Message]) -> bool:
+            try:
+                self.render(replace(chat, messages=messages).closed())
+            except InvalidRequest as other:
+                return str(other) == str(error)
+            return False
+
+        if not gives_error(chat.messages) or gives_error([{"role": "user", "content": "Hello"}]):
+            return None
+        indices = range(len(chat.messages))
+        return bisect.bisect_left(indices, True, key=lambda last: gives_error(chat.messages[: last + 1]))
+
     def closed_length(self, chat: Chat, rendered: str) -> int:
         """How many of the rendered characters belong to closed turns, and not to one that is opened or continued."""
         messages = chat.messages[:-1] if chat.continues else chat.messages
         try:
-            closed = self.render(
-                replace(chat, messages=messages, add_generation_prompt=False, continue_final_message=False)
-            )
+            closed = self.render(replace(chat, messages=messages).closed())
         except InvalidRequest:
             return 0
         return len(commonprefix([closed, rendered]))  # noqa: RUF071

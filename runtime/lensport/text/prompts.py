@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lensport.errors import InvalidRequest
+from lensport.errors import InvalidRequest, brief
+from lensport.text.adaptation import adapted
 from lensport.text.chat import Chat, ChatTemplate
 from lensport.text.spans import message_spans
 from lensport.text.vocabulary import Vocabulary
@@ -40,11 +41,13 @@ class Prompter:
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def chat_ids(self, chat: Chat, limit: int | None = None) -> list[int]:
-        return self.text_ids(self._template_for(chat).render(chat), limit)
+        template = self._template_for(chat)
+        return self.text_ids(_render(template, adapted(template, chat)), limit)
 
     def encode_chat(self, chat: Chat, limit: int) -> Encoded:
         template = self._template_for(chat)
-        rendered = template.render(chat)
+        chat = adapted(template, chat)
+        rendered = _render(template, chat)
         token_ids = self.text_ids(rendered, limit)
         if len(token_ids) > limit:
             return Encoded(token_ids)
@@ -86,3 +89,14 @@ class Prompter:
                     return ids
                 length *= 4
         return self.vocabulary.encode(text, special_tokens=special_tokens)
+
+
+def _render(template: ChatTemplate, chat: Chat) -> str:
+    """An error names the message that the template refused."""
+    try:
+        return template.render(chat)
+    except InvalidRequest as error:
+        index = template.first_refused(chat, error)
+        if index is None:
+            raise
+        raise InvalidRequest(f"{error}, at chat[{index}], of the role {brief(chat.messages[index]['role'])}") from error

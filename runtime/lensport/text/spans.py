@@ -49,6 +49,7 @@ def message_spans(template: ChatTemplate, chat: Chat, rendered: str) -> list[Spa
     spans, removed = [], 0
     starts: dict[int, int] = {}
     calls: dict[object, int] = {}
+    seen: set[int] = set()
     for mark in _MARK.finditer(marked):
         number, place = int(mark[1]), mark.start() - removed
         removed += len(mark[0])
@@ -57,6 +58,10 @@ def message_spans(template: ChatTemplate, chat: Chat, rendered: str) -> list[Spa
         elif number in starts and number < len(pieces):
             piece, start = pieces[number], starts.pop(number)
             if piece.call is not None:
+                # A template may name the tool again in the header of its result, which is the template's own text.
+                if number in seen:
+                    continue
+                seen.add(number)
                 start = calls.setdefault((piece.message, piece.call), start)
                 arguments = rendered.find(piece.call[1], start, place + len(piece.call[1]))
                 place = max(place, arguments + len(piece.call[1])) if arguments >= 0 else place

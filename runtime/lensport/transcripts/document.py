@@ -1,0 +1,47 @@
+"""One transcript in a file of its own, or pasted into the viewer."""
+
+import json
+from typing import Any
+
+from lensport.errors import InvalidRequest, first_line
+from lensport.transcripts.encoded import decoded
+from lensport.transcripts.messages import is_message
+from lensport.transcripts.record import CHAT_COLUMNS, COLUMNS, Transcript, column_among, input_in
+
+ONE_AT_A_TIME = "give one of them, or read them all with `lensport scan`"
+
+
+def transcript_in(text: str) -> Transcript:
+    """The text is a record, a list of messages, or JSON Lines with a message on each line."""
+    content = _content(text.lstrip("\ufeff").strip())
+    if isinstance(content, dict) and isinstance(content.get("samples"), list):
+        content = content["samples"]
+    if isinstance(content, list) and content and all(_is_record(each) for each in content):
+        if len(content) > 1:
+            raise InvalidRequest(f"it holds {len(content)} transcripts; {ONE_AT_A_TIME}")
+        content = content[0]
+    if isinstance(content, dict) and is_message(content):
+        content = [content]
+    found = input_in(content) if _is_record(content) or isinstance(content, list | str) else None
+    if not isinstance(found, Transcript):
+        raise InvalidRequest("it holds no chat: give a list of messages, or an object with `messages`")
+    return found
+
+
+def _is_record(value: Any) -> bool:
+    if not isinstance(value, dict) or (is_message(value) and not column_among(value, CHAT_COLUMNS)):
+        return False
+    return column_among(value, (*COLUMNS, "body", "params", "request", "input")) is not None
+
+
+def _content(text: str) -> Any:
+    try:
+        return decoded(text, "the transcript")
+    except InvalidRequest:
+        pass
+    try:
+        # Where the first line is no whole object, the error is about the text as a whole.
+        lines = text.split("\n") if text.partition("\n")[0].rstrip().endswith("}") else [text]
+        return [json.loads(line) for line in lines if line.strip()]
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"it is not JSON: {first_line(error)}") from error
