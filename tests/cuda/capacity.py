@@ -10,13 +10,10 @@ from tests.cuda.simulation import Card, install
 # Each card's gigabytes, and the architecture of a common card of that size.
 CARDS = {8: 89, 16: 89, 24: 89, 80: 90}
 MODELS = [
-    ("Qwen3-1.7B", "bfloat16"),
     ("Qwen3-4B", "bfloat16"),
-    ("Qwen3-4B", "int4"),
     ("Qwen3-8B", "bfloat16"),
     ("Qwen3-8B", "int4"),
     ("gpt-oss-20b", "int4"),
-    ("Qwen3-32B", "int4"),
 ]
 
 

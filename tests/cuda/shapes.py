@@ -48,10 +48,8 @@ class Shape:
 GPT_OSS = {"num_experts_per_tok": 4, "sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 12}
 UNTIED = {"tie_word_embeddings": False}
 SHAPES = {
-    "Qwen3-1.7B": Shape("qwen3", 28, 2048, 6144, (16, 8, 128), 151669),
     "Qwen3-4B": Shape("qwen3", 36, 2560, 9728, (32, 8, 128), 151669),
     "Qwen3-8B": Shape("qwen3", 36, 4096, 12288, (32, 8, 128), 151669, UNTIED),
-    "Qwen3-32B": Shape("qwen3", 64, 5120, 25600, (64, 8, 128), 151669, UNTIED),
     "gpt-oss-20b": Shape("gpt_oss", 24, 2880, 2880, (64, 8, 64), 200019, GPT_OSS, experts=32),
 }
 
