@@ -66,6 +66,13 @@ class Unreachable(Unavailable):
     """No whole answer came from the server: the connection failed, or a gateway answered in its place."""
 
 
+class ReaderLeft(Unavailable):
+    """Nobody waits for the answer any more, so its work has stopped."""
+
+    def __init__(self) -> None:
+        super().__init__("the reader left")
+
+
 class EngineStopped(Unavailable):
     """The engine has died or was closed, and will answer nothing more."""
 

@@ -27,7 +27,7 @@ class ChatMessage(Struct, frozen=True):
 
 class _Edit(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
     sites: Annotated[list[str], Meta(min_length=1)]
-    positions: list[Natural] | None = None
+    positions: list[Position] | None = None
 
 
 class _AlongDirection(_Edit, frozen=True, kw_only=True):

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import lensport
+from lensport.bundle.folder import open_bundle
 from tests.support.bundles import backend_of, manifest_of
 from tests.support.commands import attempt, refusal, serving
 from tests.support.hub import COMMIT, mock_hub
@@ -125,6 +126,22 @@ def test_a_file_cut_short_in_place_fails_health_and_requests_by_name(name, scrat
         for response in (server.get("/healthz"), server.post('{"prompt": "a"}')):
             assert response.status_code == 503
             assert name in response.text
+
+
+def test_only_mapped_files_matter_once_a_bundle_is_open(scratch_bundle, lens):
+    request = {"chat": [{"role": "user", "content": "Hi"}], "max_new_tokens": 2}
+    with lensport.open(scratch_bundle) as opened:
+        for path in scratch_bundle.rglob("*.*"):
+            if path.suffix != ".safetensors" or path.parent.name == "fixtures":
+                path.write_text("rewritten in place")
+        assert opened.analyze(**request).collect().tokens == lens.analyze(**request).collect().tokens
+
+
+def test_a_file_that_is_rewritten_between_its_hash_and_its_use_is_refused(scratch_bundle):
+    opened = open_bundle(scratch_bundle)
+    (scratch_bundle / "chat_template.jinja").write_text("another template")
+    with pytest.raises(lensport.LensportError, match=r"chat_template\.jinja was rewritten"):
+        _ = opened.prompter
 
 
 def test_the_manifest_and_fixture_have_the_other_servers_types(bundle, oracle):

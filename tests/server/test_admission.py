@@ -1,12 +1,16 @@
 """A full server, and clients that wait, leave or stall. The gate, not a clock, decides what happens when."""
 
+import http.client
 import json
 import socket
+import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from lensport.service import decomposition
 from tests.support.bundles import jobs_of
 from tests.support.commands import wait_until
 from tests.support.hosting import FLOOD, hosting, open_stream
@@ -62,6 +66,35 @@ def test_a_disconnect_frees_the_slot_by_the_next_step(bundle):
         wait_until(lambda: app.admission.taken == app.service.engine.running == 0)
         assert len(gate.batches) == 1
         assert server.analyze(**SHORT)[-1]["kind"] == "done"
+
+
+def test_an_abandoned_decomposition_stops_whether_it_runs_or_waits(bundle, monkeypatch):
+    solve, rounds, go_on = decomposition._non_negative_least_squares, [], threading.Event()
+
+    def held(*args):
+        rounds.append(1)
+        assert go_on.wait(60)
+        return solve(*args)
+
+    def ask():
+        connection = http.client.HTTPConnection(*server.address)
+        connection.request("POST", "/v1/lens/decompose", '{"prompt": "12", "site": "block.000.post", "k": 9}')
+        return closing(connection)
+
+    monkeypatch.setattr(decomposition, "_non_negative_least_squares", held)
+    with hosting(bundle) as (server, app, gate):
+        gate.open()
+        with ask():
+            wait_until(lambda: rounds)
+            with ask():
+                wait_until(lambda: app.service.engine.positions == 4 and not jobs_of(app))
+            wait_until(lambda: app.admission.taken == 1)
+        # The server has seen that client leave by the time that it answers a later one.
+        server.get("/healthz")
+        go_on.set()
+        left = 'lensport_requests_total{outcome="disconnected",route="/v1/lens/decompose",status="503"} 2'
+        wait_until(lambda: left in server.get("/metrics").text)
+        assert (len(rounds), app.admission.taken) == (1, 0)
 
 
 def test_a_stalled_reader_pauses_only_its_own_job(bundle):

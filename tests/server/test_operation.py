@@ -1,5 +1,6 @@
 """Access, settings, logs, metrics and shutdown."""
 
+import http.client
 import json
 import signal
 import socket
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import falcon.testing
 import httpx2
@@ -126,6 +127,23 @@ def test_sigterm_stops_admission_then_lets_streams_finish_or_ends_them(grace, en
             wait_until(lambda: "ending them" in server.log)
         assert json.loads(stream.read().splitlines()[-1])["kind"] == ending
         assert server.process.wait(30) == 0
+
+
+def test_sigterm_waits_for_a_finished_answer_that_is_still_being_sent(bundle):
+    request = {"input_token_ids": [70] * 250}
+    with serving(bundle) as server, closing(http.client.HTTPConnection(*server.address)) as connection:
+        connection.sock = socket.socket()
+        # With small buffers at both ends, most of the answer has to wait in the server.
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        connection.sock.connect(server.address)
+        connection.request("POST", "/v1/lens/activations", json.dumps(request))
+        response = connection.getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(3)
+        assert len(response.read()) > 2 * 250 * 3 * 32 * 4
+        assert server.process.wait(20) == 0
 
 
 def test_idle_connections_make_way(bundle):

@@ -167,6 +167,39 @@ def test_meta_names_the_experiment_and_all_that_had_no_effect(server, lens):
     assert server.analyze(prompt="a", max_new_tokens=0)[0]["ignored"] == []
 
 
+def test_a_vectors_hash_is_that_of_its_very_bytes(either):
+    vector = np.array([-0.0, 0.0, 1.0, -2.0] * 8, np.float32)
+    edits = [{"kind": "add", "sites": 0, "vector": vector}, EDITS["patch"][0] | {"positions": [0], "vectors": [vector]}]
+    added, patched = either.analyze("a", max_new_tokens=0, interventions=edits).collect().meta.interventions
+    assert [added["vector"]] == patched["vectors"] == ["sha256:" + hashlib.sha256(vector.tobytes()).hexdigest()]
+
+
+def test_an_edits_negative_position_counts_from_the_prompts_end(either):
+    def edited(positions):
+        edits = [EDITS[kind][0] | {"positions": positions} for kind in ("steer", "patch")]
+        return either.analyze(input_token_ids=IDS, max_new_tokens=2, interventions=edits).collect()
+
+    negative, absolute = edited([-1, 4, -20]), edited([19, 4, 0])
+    assert (negative.meta, negative.tokens) == (absolute.meta, absolute.tokens)
+    for positions, cause in (([-21, 1, 2], "before the start"), ([-1, 19, 2], "one vector for each")):
+        with pytest.raises(lensport.LensportError, match=cause):
+            edited(positions)
+
+
+def test_the_limit_on_interventions_is_for_each_site(server, lens):
+    """So a vector for each layer fits, however deep the model is. Sixteen sixteenths of a vector are that vector."""
+
+    def adding(strength):
+        return [EDITS["add"][0] | {"sites": [site], "strength": strength} for site in lens.sites]
+
+    many = server.analyze(prompt="ab", max_new_tokens=0, interventions=adding(1 / 16) * 16)
+    once = server.analyze(prompt="ab", max_new_tokens=0, interventions=adding(1))
+    logits = ([top["logit"] for top in messages[-2]["results"][-1]["top"]] for messages in (many, once))
+    np.testing.assert_allclose(*logits, atol=1e-4)
+    (error,) = server.analyze(prompt="ab", interventions=adding(1) * 16 + EDITS["steer"])
+    assert "17 interventions edit block.000.post" in error["message"]
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

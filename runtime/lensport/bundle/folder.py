@@ -93,7 +93,10 @@ class Bundle:
         if (file := self.held.files.get(name)) is None:
             return (self.folder / name).read_bytes()
         file.seek(0)
-        return file.read()
+        data = file.read()
+        if fingerprints.of_bytes(data) != self.manifest.lensport.files[name].fingerprint:
+            raise BadBundle(f"the bundle's {name} was rewritten while it was open; restart, to check it again")
+        return data
 
     def _tensors(self, name: str) -> TensorFile:
         return TensorFile(self.folder / name, self.held.files.get(name))

@@ -15,7 +15,16 @@ from lensport.engine.runner import ModelRunner, Outcome
 from lensport.engine.scheduler import Scheduler
 from lensport.engine.sequence import Chunk, Sequence, Status
 from lensport.engine.slots import SlotManager
-from lensport.errors import BadBundle, EngineStopped, LensportError, NonFinite, StepFailed, Unavailable, first_line
+from lensport.errors import (
+    BadBundle,
+    EngineStopped,
+    LensportError,
+    NonFinite,
+    ReaderLeft,
+    StepFailed,
+    Unavailable,
+    first_line,
+)
 
 _POLL_SECONDS = 0.05
 
@@ -158,7 +167,7 @@ class Engine:
         limit = self._stall_timeout
         for sequence, job in list(self._jobs.items()):
             if job.abandoned:
-                job.end(Unavailable("the reader left"))
+                job.end(ReaderLeft())
             elif limit is not None and job.seconds_stalled > limit:
                 job.end(Unavailable(f"the stream was not read for {limit:g} s (stall_timeout)"), at_once=True)
             if job.ended:

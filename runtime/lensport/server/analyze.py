@@ -14,7 +14,7 @@ from lensport.errors import LensportError
 from lensport.outputs.ndjson import LineEncoder, error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
-from lensport.server.bodies import Bodies
+from lensport.server.bodies import Bodies, reader_left_of
 from lensport.server.monitor import Monitor
 from lensport.server.settings import Settings
 from lensport.service.body import typed
@@ -87,11 +87,6 @@ class Analyze:
 def _plain_transcript(fields: object) -> bytes:
     transcript = transcript_in(typed(fields, TranscriptRequest).text)
     return json.dumps(asdict(transcript)).encode() + b"\n"
-
-
-def reader_left_of(request: falcon.Request) -> Callable[[], bool]:
-    left: Callable[[], bool] = request.env.get("waitress.client_disconnected", lambda: False)
-    return left
 
 
 def _in_pieces(lines: Iterator[bytes], job: Job) -> Generator[bytes, None, None]:

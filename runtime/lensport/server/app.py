@@ -8,7 +8,7 @@ from typing import Any
 import falcon
 
 from lensport.bundle.folder import open_bundle
-from lensport.errors import InvalidRequest, LensportError, Unauthorized, Unavailable, brief
+from lensport.errors import InvalidRequest, LensportError, ReaderLeft, Unauthorized, Unavailable, brief
 from lensport.outputs.ndjson import error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
@@ -79,7 +79,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
             response.retry_after = "1"
         if isinstance(failure, Unauthorized):
             response.set_header("WWW-Authenticate", "Bearer")
-        request.context.outcome = failure.code
+        request.context.outcome = "disconnected" if isinstance(failure, ReaderLeft) else failure.code
         response.content_type, response.data = NDJSON, error_line(failure)
 
 

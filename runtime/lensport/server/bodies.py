@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import falcon
 
 from lensport.backend import heap
-from lensport.errors import BodyTooLarge, LensportError, Unavailable
+from lensport.errors import BodyTooLarge, LensportError, ReaderLeft, Unavailable
 from lensport.service.body import parse_body
 from lensport.service.limits import Limits
 
@@ -45,6 +45,8 @@ class Bodies:
                 self._places.release()
 
     def _process_large(self, request: falcon.Request, check: Callable[[Any], T]) -> T:
+        if reader_left_of(request)():
+            raise ReaderLeft
         try:
             return check(parse_body(request.bounded_stream.read(), self._limits))
         except LensportError as error:
@@ -54,3 +56,9 @@ class Bodies:
             raise
         finally:
             heap.return_freed_memory()
+
+
+def reader_left_of(request: falcon.Request) -> Callable[[], bool]:
+    """Give a function that says whether the request's client has disconnected. Only waitress can tell."""
+    left: Callable[[], bool] = request.env.get("waitress.client_disconnected", lambda: False)
+    return left

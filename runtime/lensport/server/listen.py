@@ -117,12 +117,16 @@ def run_until_signalled(app: App, server: Any, when_ready: Callable[[], None]) -
     when_ready()
     while not stop.wait(0.5):
         pass
+    deadline = time.monotonic() + app.settings.drain_timeout
     app.close(app.settings.drain_timeout)
-    deadline = time.monotonic() + _SECONDS_TO_FLUSH
-    while time.monotonic() < deadline and any(
-        c.requests or c.total_outbufs_len for c in list(server.active_channels.values())
-    ):
+    # An answer that the app has finished may still wait in waitress's buffers for a slow reader.
+    deadline = max(deadline, time.monotonic() + _SECONDS_TO_FLUSH)
+    while time.monotonic() < deadline and _is_sending(server):
         time.sleep(0.01)
+
+
+def _is_sending(server: Any) -> bool:
+    return any(channel.requests or channel.total_outbufs_len for channel in list(server.active_channels.values()))
 
 
 def _channel_class(app: App) -> type[HTTPChannel]:

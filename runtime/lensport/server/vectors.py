@@ -6,8 +6,7 @@ from lensport.outputs.ndjson import encode
 from lensport.outputs.tensors import encode_vectors
 from lensport.server.access import Access
 from lensport.server.admission import Admission, Places
-from lensport.server.analyze import reader_left_of
-from lensport.server.bodies import Bodies
+from lensport.server.bodies import Bodies, reader_left_of
 from lensport.service.service import Service
 from lensport.service.vectors import VectorService
 

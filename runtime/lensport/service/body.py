@@ -13,6 +13,8 @@ from lensport.transcripts.messages import plain_chat
 T = TypeVar("T")
 # These reach a chat template as they are, where 8.0 does not print as 8.
 _FOR_THE_TEMPLATE = ("chat", "tools", "chat_template_kwargs")
+# These hold no integers, and as one, -0.0 would lose its sign and so change its vector's hash.
+_VECTORS = ("vector", "vectors", "probes")
 
 
 def parse_body(body: bytes, limits: Limits) -> Any:
@@ -37,7 +39,7 @@ def typed(value: Any, kind: type[T]) -> T:
     """
     try:
         if isinstance(value, dict):
-            value = {key: item if key in _FOR_THE_TEMPLATE else _with_integers(item) for key, item in value.items()}
+            value = value | _with_integers({key: item for key, item in value.items() if key not in _FOR_THE_TEMPLATE})
             if isinstance(value.get("chat"), list):
                 value["chat"] = plain_chat(value["chat"], "chat").messages
         return msgspec.convert(value, kind)
@@ -51,7 +53,7 @@ def _with_integers(value: Any) -> Any:
     if isinstance(value, float):
         return int(value) if value.is_integer() and abs(value) <= 2**63 else value
     if isinstance(value, dict):
-        return {key: _with_integers(item) for key, item in value.items()}
+        return {key: item if key in _VECTORS else _with_integers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [
             item if type(item) is int or (type(item) is float and item % 1) else _with_integers(item) for item in value

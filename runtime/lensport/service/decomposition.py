@@ -3,7 +3,7 @@
 The atoms are never stored: their products with a remainder r are the unembedding times `J r`. Only their lengths are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lensport.backend.buffers import Floats
 from lensport.bundle.folder import Bundle
 from lensport.bundle.tensors import widened
+from lensport.errors import ReaderLeft
 
 Doubles = NDArray[np.float64]
 # Of |x|. A correlation below it is float32's noise.
@@ -19,21 +20,28 @@ _ROWS_AT_ONCE = 2048
 
 
 class Dictionary:
-    """One site's atoms. Finding their lengths costs as much as reading `width` rows."""
+    """One site's atoms. The first decomposition finds their lengths, which costs as much as reading `width` rows."""
 
     def __init__(self, bundle: Bundle, matrix: Floats) -> None:
         self._matrix, self._unembedding = matrix, bundle.unembedding
-        lengths = np.concatenate([np.linalg.norm(rows @ matrix, axis=1) for rows in self._blocks_of_rows()])
-        self._lengths = np.where(bundle.prompter.vocabulary.real & (lengths > 0), lengths, np.inf)
+        self._real = bundle.prompter.vocabulary.real
+        self._lengths: Floats | None = None
 
-    def decompose(self, residual: Floats, k: int) -> tuple[list[int], list[float], float]:
+    def decompose(
+        self, residual: Floats, k: int, reader_left: Callable[[], bool]
+    ) -> tuple[list[int], list[float], float]:
         """The tokens in the order chosen, their weights, and the share of `|x|^2` that lies in their span."""
+        if self._lengths is None:
+            blocks = self._blocks_of_rows(reader_left)
+            lengths = np.concatenate([np.linalg.norm(rows @ self._matrix, axis=1) for rows in blocks])
+            self._lengths = np.where(self._real & (lengths > 0), lengths, np.inf)
         x = residual.astype(np.float64)
         chosen: list[int] = []
         atoms, weights = np.zeros((0, len(x))), np.zeros(0)
         for _ in range(k):
             carried = self._matrix @ (x - weights @ atoms).astype(np.float32)
-            correlations = np.concatenate([rows @ carried for rows in self._blocks_of_rows()]) / self._lengths
+            products = np.concatenate([rows @ carried for rows in self._blocks_of_rows(reader_left)])
+            correlations = products / self._lengths
             correlations[chosen] = -np.inf
             best = int(correlations.argmax())
             if correlations[best] <= _WEAKEST_CORRELATION * np.linalg.norm(x):
@@ -46,8 +54,11 @@ class Dictionary:
         inside = np.linalg.lstsq(atoms.T, x)[0] @ atoms
         return chosen, weights.tolist(), float(inside @ inside / (x @ x))
 
-    def _blocks_of_rows(self) -> Iterator[Floats]:
+    def _blocks_of_rows(self, reader_left: Callable[[], bool]) -> Iterator[Floats]:
+        """Nearly all of the time is spent on these, so this is where abandoned work stops."""
         for first in range(0, len(self._unembedding), _ROWS_AT_ONCE):
+            if reader_left():
+                raise ReaderLeft
             rows = self._unembedding[first : first + _ROWS_AT_ONCE]
             yield rows if rows.dtype == np.float32 else widened(rows)
 

@@ -1,5 +1,6 @@
 """Check a request's interventions and vectors, and describe them for its `meta`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +23,23 @@ _STRONGEST = 1e6
 _LARGEST_ENTRY = 1e10
 
 
+def with_absolute_positions(interventions: Sequence[Intervention], prompt_length: int) -> list[Intervention]:
+    """A negative position counts from the prompt's end."""
+    absolute = []
+    for number, each in enumerate(interventions):
+        least = min(each.positions or [0])
+        if least < -prompt_length:
+            before = f"before the start of this prompt of {prompt_length} tokens"
+            raise InvalidRequest(f"interventions[{number}] has position {least}, which is {before}")
+        positions = each.positions and [p if p >= 0 else prompt_length + p for p in each.positions]
+        absolute.append(msgspec.structs.replace(each, positions=positions))
+    return absolute
+
+
 def checked_edits(
     bundle: Bundle, lens: BundleLens, interventions: Sequence[Intervention], limits: Limits, context: int
 ) -> tuple[Edit, ...]:
-    require_within(interventions, limits.max_interventions, "interventions", "max_interventions")
+    _require_few(bundle, interventions, limits.max_interventions)
     vectors = [vector for each in interventions for vector in _vectors_of(each)]
     require_within(vectors, limits.max_vectors, "the interventions' list of vectors", "max_vectors")
     edits = []
@@ -55,6 +69,15 @@ def described(intervention: Intervention) -> dict[str, Any]:
     fields = {key: value for key, value in msgspec.to_builtins(intervention).items() if value is not None}
     hashes = [fingerprints.of_bytes(np.array(vector, "<f4").tobytes()) for vector in _vectors_of(intervention)]
     return fields | {key: hashes if key == "vectors" else hashes[0] for key in ("vector", "vectors") if key in fields}
+
+
+def _require_few(bundle: Bundle, interventions: Sequence[Intervention], limit: int) -> None:
+    """The limit is for each site, since a step runs a round for each edit there. One for every layer is one round."""
+    counts = Counter(site for each in interventions for site in set(each.sites))
+    for site in bundle.sites:
+        if counts[site] > limit:
+            over = f"over the limit of {limit} at one site (max_interventions)"
+            raise InvalidRequest(f"{counts[site]} interventions edit {site}, {over}")
 
 
 def _vectors_of(intervention: Intervention) -> list[Vector]:

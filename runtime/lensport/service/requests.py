@@ -15,7 +15,7 @@ from lensport.engine.request import EngineRequest, column_of
 from lensport.errors import InvalidRequest
 from lensport.service.body import typed
 from lensport.service.concepts import ConceptChecker
-from lensport.service.interventions import checked_edits, checked_vectors, described
+from lensport.service.interventions import checked_edits, checked_vectors, described, with_absolute_positions
 from lensport.service.limits import Limits, require_within
 from lensport.service.names import lens_index, require_real, site_indices
 from lensport.text.chat import Chat
@@ -70,7 +70,8 @@ class RequestChecker:
         self._check_readout(request)
         modes, lens = list(dict.fromkeys(request.modes)), lens_index(bundle, request.lens)
         sites = site_indices(bundle, request.sites, bundle.lenses[lens] if "jacobian" in modes else None)
-        encoded, interventions = self._encode(request, fields), request.interventions or []
+        encoded = self._encode(request, fields)
+        interventions = with_absolute_positions(request.interventions or [], len(encoded.token_ids))
         wanted = [
             (bundle.sites[site], mode, column_of(site, mode, lens, len(bundle.sites)))
             for site in sites

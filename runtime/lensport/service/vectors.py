@@ -2,7 +2,8 @@
 
 import base64
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from lensport.backend.buffers import Floats, Ints
 from lensport.engine.edits import direction
-from lensport.errors import InvalidRequest
+from lensport.errors import InvalidRequest, ReaderLeft
 from lensport.service.body import typed
 from lensport.service.decomposition import Dictionary
 from lensport.service.names import lens_index, require_real, site_indices
@@ -21,6 +22,7 @@ from lensport_schemas.messages import Atom, Decomposition, Direction, Meta
 from lensport_schemas.requests import DecomposeRequest, DirectionRequest, Pass
 
 _KEPT_DICTIONARIES = 128
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,9 +88,9 @@ class VectorService:
     ) -> Decomposition:
         bundle, asked = self._service.bundle, prepared.activations
         found = self.activations(asked, reader_left)
-        with self._decomposing:
+        with self._turn_to_decompose(reader_left):
             dictionary = self._dictionary(asked.request.lens, bundle.sites.index(asked.sites[0]))
-            ids, weights, share = dictionary.decompose(found.residuals[0, 0], prepared.k)
+            ids, weights, share = dictionary.decompose(found.residuals[0, 0], prepared.k, reader_left)
         spellings = map(bundle.prompter.vocabulary.bytes_of, ids)
         return Decomposition(
             site=asked.sites[0],
@@ -102,3 +104,13 @@ class VectorService:
             bundle_digest=bundle.digest,
             ignored=asked.ignored,
         )
+
+    @contextmanager
+    def _turn_to_decompose(self, reader_left: Callable[[], bool]) -> Iterator[None]:
+        while not self._decomposing.acquire(timeout=_POLL_SECONDS):
+            if reader_left():
+                raise ReaderLeft
+        try:
+            yield
+        finally:
+            self._decomposing.release()
