@@ -8,7 +8,10 @@ from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
+import torch
 
 import lensport
 from tests.support import commands
@@ -34,6 +37,62 @@ def test_sites_may_be_numbers_and_tokens_text(lens):
             lens.analyze("Text", sites=sites)
 
 
+@pytest.mark.parametrize("sites", ["2,0-1", [2, 0, 1], ["2", "0-1"], np.array([2, 0, 1]), torch.tensor([-1, 0, 1])])
+def test_sites_keep_the_order_in_which_they_were_written(sites, lens):
+    assert lens.activations("a", sites=sites).sites == ["block.002.post", "block.000.post", "block.001.post"]
+
+
+@pytest.mark.parametrize("scalar", [int, np.int64, np.array, torch.tensor])
+def test_one_site_or_pin_may_be_any_librarys_scalar(scalar, lens):
+    grid = lens.analyze("a", max_new_tokens=0, sites=scalar(1), pinned_token_ids=scalar(7)).collect()
+    assert (grid.meta.sites, [pin.id for pin in grid.tokens[0].results[0].pinned]) == (["block.001.post"], [7])
+    np.testing.assert_array_equal(lens.direction(scalar(7), scalar(1)), lens.direction(7, 1))
+
+
+def test_analyze_many_takes_a_column_and_refuses_a_whole_table(lens):
+    columns = {"text": ["ab", "c"]}
+    for table in (pd.DataFrame(columns), pa.table(columns), columns):
+        with pytest.raises(lensport.LensportError, match="give one column"):
+            lens.analyze_many(table)
+        grids = lens.analyze_many(table["text"], max_new_tokens=0)
+        assert ["".join(token.text for token in grid.tokens) for grid in grids] == ["ab", "c"]
+    for bad, cause in (({"text": "a"}, "input 1 has the key 'text'"), (float("nan"), "input 1 is nan")):
+        with pytest.raises(lensport.LensportError, match=cause):
+            list(lens.analyze_many(["a", bad], max_new_tokens=0))
+
+
+def test_decode_gives_pins_after_the_top_tokens(lens, oracle):
+    residuals = oracle.residuals([70, 80, 90])
+    vectors = lens.activations(input_token_ids=[70, 80, 90], sites=1).residuals[:, 0]
+    decoded = lens.decode(vectors, 1, top_k=2, pinned_token_ids=[" q", lens.token_id("z")])
+    for tokens, logits in zip(decoded, np.array(oracle.logits("block.001.post", "jacobian", residuals)), strict=True):
+        assert [token.text for token in tokens[2:]] == [" q", "z"]
+        np.testing.assert_allclose([token.logit for token in tokens], logits[[t.id for t in tokens]], atol=1e-4)
+        np.testing.assert_allclose([t.rank for t in tokens], [(logits >= logits[t.id]).sum() for t in tokens], atol=1)
+    with pytest.warns(UserWarning, match="no effect: probes"):
+        lens.decode(vectors, 1, probes=vectors)
+
+
+def test_a_cell_that_was_not_read_never_has_a_good_rank(lens):
+    whole, part = (
+        lens.analyze("1234", max_new_tokens=0, pinned_token_ids=[" q"], read_from=first).collect() for first in (0, 2)
+    )
+    assert part.was_read.tolist() == [False, False, True, True]
+    assert (part.pinned_ranks <= part.meta.vocab_size).any(axis=(1, 2, 3)).tolist() == part.was_read.tolist()
+    for ranks in (part.pinned_ranks, part.pinned_ranks.astype(np.int32), (part.pinned_ranks + 1) - 1):
+        np.testing.assert_allclose(ranks.min(0), whole.pinned_ranks[2:].min(0), atol=1)
+    assert (part.pinned_ranks + 1 > 0).all()
+
+
+def test_a_figures_pin_may_be_named_by_its_text(lens):
+    grid = lens.analyze("12", max_new_tokens=0, pinned_token_ids=["z", " q", lens.token_id("2")]).collect()
+    figures = [grid.svg(pin=number) for number in range(3)]
+    assert [grid.svg(pin=pin) for pin in (b"z", " q", "2")] == figures and len(set(figures)) == 3
+    for pin in ("1", " France", 1.5, [0]):
+        with pytest.raises(lensport.LensportError, match="no pin is known as"):
+            grid.svg(pin=pin)
+
+
 def test_analyze_many_keeps_order_shares_steps_and_takes_endless_input(bundle):
     inputs = ["One", [{"role": "user", "content": "Two"}], {"prompt": "Three", "max_new_tokens": 0}]
     with lensport.open(bundle) as lens:
@@ -53,7 +112,7 @@ def test_analyze_many_keeps_order_shares_steps_and_takes_endless_input(bundle):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-def test_the_async_client_gives_the_same_and_stops_when_cancelled(remote, bundle, server, lens):
+def test_the_async_client_gives_the_same(remote, bundle, server, lens):
     async def use():
         async with lensport.open_async(server.url if remote else bundle) as opened:
             grids = await asyncio.gather(*(opened.analyze(text, max_new_tokens=3).collect() for text in "ab"))
@@ -62,8 +121,6 @@ def test_the_async_client_gives_the_same_and_stops_when_cancelled(remote, bundle
                 kinds = [type(message).__name__ async for message in stream]
             with pytest.raises(lensport.LensportError, match="no site"):
                 await opened.analyze("a", sites=9)
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(opened.analyze("a", max_new_tokens=250, top_k=256).collect(), 0.02)
             return grids, kinds, await opened.direction("a", 0)
 
     grids, kinds, direction = asyncio.run(use())

@@ -11,10 +11,12 @@ Sites = Site | Iterable[Site]
 
 
 def blocks_of(sites: Sites) -> list[int]:
-    """In the order given, from numbers, ranges, and texts that `parse_blocks` takes."""
+    """In the order given, from numbers, ranges, arrays, and texts such as `0,4-6,block.009.post`."""
+    if hasattr(sites, "tolist"):
+        return blocks_of(sites.tolist())
     if isinstance(sites, str):
-        return parse_blocks(sites) if sites else []
-    if isinstance(sites, Iterable):
+        return _written_blocks(sites) if sites else []
+    if isinstance(sites, Iterable) and not isinstance(sites, bytes):
         return [block for each in sites for block in blocks_of(each)]
     if isinstance(sites, bool) or not isinstance(sites, Integral):
         raise InvalidRequest(f"a site is a block's number or name, not {brief(sites)}")
@@ -22,11 +24,16 @@ def blocks_of(sites: Sites) -> list[int]:
 
 
 def parse_blocks(text: str) -> list[int]:
-    """`0,4-6,block.009.post` as block indices."""
-    blocks: set[int] = set()
+    """A text such as `0,4-6,block.009.post` as ascending block indices, for where their order means nothing."""
+    return sorted(_written_blocks(text))
+
+
+def _written_blocks(text: str) -> list[int]:
+    """In the order written, and each only once."""
+    blocks: dict[int, None] = {}
     for part in text.split(","):
         found = re.fullmatch(r"(?:block\.)?(\d{1,4})(?:\.post)?(?:-(\d{1,4}))?", part.strip(), re.ASCII)
         if found is None or int(found[2] or found[1]) < int(found[1]):
             raise UnsupportedSite(f"sites are written like 0,4-6 or block.004.post, not {brief(part)}")
-        blocks.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(blocks)
+        blocks |= dict.fromkeys(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return list(blocks)

@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from typing import Any, Generic, Self, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.client import lens as synchronous
-from lensport.client.analysis import Analysis
+from lensport.client.analysis import Analysis, collect_unless
 from lensport.client.answers import StreamMessage
 from lensport.client.grid import Grid
 from lensport.client.lens import Activations, Lens
@@ -54,16 +55,18 @@ class AsyncAnalysis(_Awaitable[Analysis]):
     def __init__(self, make: Callable[[], Analysis]) -> None:
         super().__init__(make)
         self._reading = threading.Lock()
+        self._abandoned = threading.Event()
+
+    async def __aenter__(self) -> Self:
+        with self._closed_if_cancelled():
+            return await super().__aenter__()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> StreamMessage:
-        try:
+        with self._closed_if_cancelled():
             message = await _on_thread(self._next)
-        except asyncio.CancelledError:
-            _THREADS.submit(self._close)
-            raise
         if message is None:
             raise StopAsyncIteration
         return message
@@ -72,19 +75,34 @@ class AsyncAnalysis(_Awaitable[Analysis]):
         await self.close()
 
     async def collect(self) -> Grid:
-        async for _ in self:
-            pass
-        return await _on_thread(self._opened().collect)
+        with self._closed_if_cancelled():
+            return await _on_thread(self._collect)
 
     async def close(self) -> None:
+        self._abandoned.set()
         await _on_thread(self._close)
+
+    @contextmanager
+    def _closed_if_cancelled(self) -> Iterator[None]:
+        """The thread that the task waited for goes on, and only it may touch the stream meanwhile."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._abandoned.set()
+            _THREADS.submit(self._close)
+            raise
+
+    def _collect(self) -> Grid:
+        with self._reading:
+            return collect_unless(self._abandoned, self._opened())
 
     def _next(self) -> StreamMessage | None:
         with self._reading:
             return next(self._opened(), None)
 
     def _close(self) -> None:
-        with self._reading:
+        # The second lock waits for a request that is still being opened.
+        with self._reading, self._lock:
             if self._made is not None:
                 self._made.close()
 
@@ -99,9 +117,13 @@ class AsyncLens(_Awaitable[Lens]):
         return AsyncAnalysis(lambda: self._opened().analyze(prompt, **fields))
 
     async def analyze_many(self, inputs: Iterable[Any], **fields: Any) -> AsyncIterator[Grid]:
-        grids = await _on_thread(lambda: self._opened().analyze_many(inputs, **fields))
-        while (grid := await _on_thread(lambda: next(grids, None))) is not None:
-            yield grid
+        abandoned = threading.Event()
+        try:
+            grids = await _on_thread(lambda: synchronous.grids_of(self._opened(), inputs, fields, abandoned))
+            while (grid := await _on_thread(lambda: next(grids, None))) is not None:
+                yield grid
+        finally:
+            abandoned.set()
 
     async def manifest(self) -> dict[str, Any]:
         return await _on_thread(lambda: self._opened().manifest)

@@ -1,7 +1,7 @@
 """A request as people write it in Python, and as the protocol wants it."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,9 +31,11 @@ Array = HasValues | Sequence[Any]
 
 def site_ids(sites: Sites, known: Callable[[], list[str]]) -> list[str]:
     """A name passes as it is, since other servers have their own. A negative number counts from the last site."""
+    if hasattr(sites, "tolist"):
+        return site_ids(sites.tolist(), known)
     if isinstance(sites, str) and not sites.removeprefix("block.")[:1].isdigit():
         return [sites] if sites else []
-    if isinstance(sites, Iterable) and not isinstance(sites, str):
+    if isinstance(sites, Iterable) and not isinstance(sites, str | bytes):
         return [name for each in sites for name in site_ids(each, known)]
     names = []
     for block in blocks_of(sites):
@@ -41,6 +43,12 @@ def site_ids(sites: Sites, known: Callable[[], list[str]]) -> list[str]:
             raise UnsupportedSite(f"no site {block}; there are only {len(known())}")
         names.append(site_id(block) if block >= 0 else known()[block])
     return names
+
+
+def listed_pins(pins: Any) -> list[Any]:
+    """One token or several, in any kind of collection, as a list."""
+    pins = pins.tolist() if hasattr(pins, "tolist") else pins
+    return list(pins) if isinstance(pins, Iterable) and not isinstance(pins, str | bytes) else [pins]
 
 
 def on_the_wire(
@@ -61,9 +69,9 @@ def on_the_wire(
     for name in ("token_id", "with_token_id"):
         if isinstance(found.get(name), str | bytes):
             found[name] = id_of(found[name])
-    if isinstance(pins := found.get("pinned_token_ids"), Iterable):
-        listed = [pins] if isinstance(pins, str | bytes) else pins
-        found["pinned_token_ids"] = [id_of(pin) if isinstance(pin, str | bytes) else pin for pin in listed]
+    if "pinned_token_ids" in found:
+        pins = listed_pins(found["pinned_token_ids"])
+        found["pinned_token_ids"] = [id_of(pin) if isinstance(pin, str | bytes) else pin for pin in pins]
     if isinstance(found.get("modes"), str):
         found["modes"] = found["modes"].replace("both", "jacobian,logit").split(",")
     if isinstance(edits := found.get("interventions"), Sequence):
@@ -97,6 +105,29 @@ def _concept(given: Any, known: Callable[[], list[str]]) -> Any:
     if isinstance(vectors := concept.get("vectors"), Mapping):
         concept["vectors"] = {name: vector for sites, vector in vectors.items() for name in site_ids(sites, known)}
     return concept
+
+
+def require_several(inputs: object) -> None:
+    """Refuse what can be iterated, but would give letters, keys or columns in place of inputs."""
+    if isinstance(inputs, str | bytes):
+        raise InvalidRequest("analyze_many takes several inputs; for one prompt, use analyze")
+    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
+        remedy = 'give one column, such as table["text"], or a list of dictionaries of fields'
+        raise InvalidRequest(f"analyze_many can't take a whole {type(inputs).__name__}; {remedy}")
+
+
+def fields_of(given: Any, number: int, known: Collection[str]) -> dict[str, Any]:
+    """The fields of one input of `analyze_many`: a prompt, a chat, or a dictionary of `known` fields."""
+    given = given.as_py() if hasattr(given, "as_py") else given
+    if isinstance(given, str):
+        return {"prompt": given}
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in known]:
+            raise InvalidRequest(f"input {number} has the key {brief(unknown[0])}, which is no field of analyze")
+        return dict(given)
+    if not isinstance(given, Iterable):
+        raise InvalidRequest(f"input {number} is {brief(given)}, not a prompt, a chat or a dictionary of fields")
+    return {"chat": given}
 
 
 def body_of(fields: dict[str, Any]) -> bytes:

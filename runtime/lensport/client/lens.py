@@ -1,8 +1,10 @@
 """`lensport.open`, and the lens that it gives."""
 
 import base64
+import inspect
 import json
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,22 +18,32 @@ from numpy.typing import NDArray
 from lensport.backend.backend import DecoderName, ProviderName
 from lensport.bundle.folder import open_bundle
 from lensport.bundle.sites import Site, Sites
-from lensport.client.analysis import Analysis
+from lensport.client.analysis import Analysis, collect_unless
 from lensport.client.batches import in_order
-from lensport.client.fields import Array, Concepts, TokenLike, body_of, on_the_wire
+from lensport.client.fields import (
+    Array,
+    Concepts,
+    TokenLike,
+    body_of,
+    fields_of,
+    listed_pins,
+    on_the_wire,
+    require_several,
+)
 from lensport.client.grid import Grid
 from lensport.client.local import Local
 from lensport.client.remote import Remote
 from lensport.errors import BadBundle, InvalidRequest, LensportError, brief
 from lensport.service.limits import NO_LIMITS
 from lensport.service.service import EngineOptions, start_service
-from lensport_schemas.messages import Decomposition, PromptToken, TopToken
+from lensport_schemas.messages import Decomposition, PromptToken, Result, TopToken
 from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
 
 Chat = Sequence[ChatMessage | Mapping[str, Any]]
 Interventions = Sequence[Intervention | Mapping[str, Any]]
 # With JSON's 25 bytes a number, a request stays within a server's default limits.
 _NUMBERS_AT_ONCE, _VECTORS_AT_ONCE = 2**17, 32
+_NOT_FOR_DECODING = ("probes", "concepts", "interventions", "read_positions", "read_from")
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,22 +120,21 @@ class Lens:
         concept_sites: Sites | None = None,
     ) -> Analysis:
         """Read a prompt and generate. The arguments are the protocol's request fields."""
+        pinned_token_ids = None if pinned_token_ids is None else listed_pins(pinned_token_ids)
         body = self._body(**{name: value for name, value in locals().items() if name != "self"})
-        analysis = Analysis(json.loads(body), self._backend.messages(body))
+        request = json.loads(body)
+        pins = zip(pinned_token_ids or [], request.get("pinned_token_ids", []), strict=True)
+        pin_ids = {pin.encode() if isinstance(pin, str) else pin: i for pin, i in pins if isinstance(pin, str | bytes)}
+        analysis = Analysis(request, self._backend.messages(body), pin_ids=pin_ids)
         _warn_of(analysis.meta.ignored)
         return analysis
 
     def analyze_many(self, inputs: Iterable[str | Chat | Mapping[str, Any]], **fields: Any) -> Iterator[Grid]:
-        """Each input's `Grid`, in order, with many in flight. An input is a prompt, a chat, or fields of its own."""
-        if isinstance(inputs, str):
-            raise InvalidRequest("analyze_many takes several inputs; for one prompt, use analyze")
+        """Each input's `Grid`, in order, with many in flight. An input is a prompt, a chat, or fields of its own.
 
-        def ask(given: str | Chat | Mapping[str, Any]) -> Grid:
-            own = dict(given) if isinstance(given, Mapping) else {"prompt" if isinstance(given, str) else "chat": given}
-            with self.analyze(**fields | own) as analysis:
-                return analysis.collect()
-
-        return in_order(ask, inputs, self._backend.concurrency)
+        Closing or dropping the iterator stops the requests that are in flight.
+        """
+        return grids_of(self, inputs, fields, threading.Event())
 
     def activations(
         self,
@@ -155,8 +166,10 @@ class Lens:
     def decode(self, vectors: Array, site: Site, *, mode: Mode = "jacobian", **fields: Any) -> list[list[TopToken]]:
         """The top tokens of each of `[count, width]` vectors, or of one, read as if it were that site's residual.
 
-        `fields` are `analyze`'s `top_k`, `lens`, `logprobs` and `filter_non_word_tokens`.
+        `fields` are `analyze`'s `top_k`, `lens`, `logprobs`, `filter_non_word_tokens` and `pinned_token_ids`. Pins
+        follow each vector's top tokens, in the order given, with their ranks in the whole vocabulary.
         """
+        _warn_of([name for name in _NOT_FOR_DECODING if fields.pop(name, None) is not None])
         rows = np.atleast_2d(vectors.tolist() if hasattr(vectors, "tolist") else vectors)
         at_once, filler = (
             max(1, min(_VECTORS_AT_ONCE, _NUMBERS_AT_ONCE // max(1, rows.shape[1]))),
@@ -168,8 +181,12 @@ class Lens:
             return {"input_token_ids": [filler] * len(part), "interventions": [patch]}
 
         requests = (request(rows[first : first + at_once]) for first in range(0, len(rows), at_once))
-        grids = self.analyze_many(requests, sites=site, modes=[mode], max_new_tokens=0, **fields)
-        return [token.results[0].top for grid in grids for token in grid.tokens]
+        decoded = []
+        for grid in self.analyze_many(requests, sites=site, modes=[mode], max_new_tokens=0, **fields):
+            ids = grid.request.get("pinned_token_ids")
+            spelled = self.tokenize(input_token_ids=ids) if ids else []
+            decoded += [_top_and_pins(token.results[0], spelled) for token in grid.tokens]
+        return decoded
 
     def tokenize(self, text: str | None = None, **fields: Any) -> list[PromptToken]:
         """A text's tokens, with no special tokens added. With `prompt=` or `chat=`, those that `analyze` would read."""
@@ -250,6 +267,26 @@ def open(
 def backend_of(lens: Lens) -> Local | Remote:
     """For the rest of lensport, which is not held to the public interface."""
     return lens._backend
+
+
+def grids_of(lens: Lens, inputs: Iterable[Any], fields: dict[str, Any], abandoned: threading.Event) -> Iterator[Grid]:
+    """`analyze_many`. Any thread may set `abandoned`, which stops the requests that are in flight."""
+    require_several(inputs)
+    known = inspect.signature(lens.analyze).parameters
+
+    def ask(numbered: tuple[int, Any]) -> Grid:
+        number, given = numbered
+        with lens.analyze(**fields | fields_of(given, number, known)) as analysis:
+            return collect_unless(abandoned, analysis)
+
+    return in_order(ask, enumerate(inputs), backend_of(lens).concurrency, abandoned)
+
+
+def _top_and_pins(result: Result, spelled: list[PromptToken]) -> list[TopToken]:
+    pins = zip(result.pinned or [], spelled, strict=True)
+    return result.top + [
+        TopToken(pin.id, token.text, pin.logit, pin.rank, token.bytes_base64, pin.logprob) for pin, token in pins
+    ]
 
 
 def _warn_of(ignored: list[str] | None) -> None:
