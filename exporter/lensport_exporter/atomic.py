@@ -17,6 +17,8 @@ from lensport.bundle import layout
 from lensport.errors import LensportError
 
 WORK_INSIDE = ".lensport"
+# Under `WORK_INSIDE`: a whole new folder whose files are being moved in, and the names of the old files that it lacks.
+_READY, _STALE = "ready", "stale.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -103,6 +105,13 @@ class Destination:
             shutil.rmtree(stage, ignore_errors=True)
 
 
+def finish_interrupted_move(folder: Path) -> None:
+    """Complete a folder whose new files were moving in when their process was killed."""
+    if (folder / WORK_INSIDE / _READY).is_dir():
+        with Destination(folder, inside=True).exclusive():
+            _move_ready_files(folder)
+
+
 def file_names(folder: Path) -> set[str]:
     """All the files under a folder, but for our own work in progress."""
     found = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
@@ -123,13 +132,28 @@ def _reachable_by_rename(folder: Path) -> bool:
 
 
 def _move_files(stage: Path, folder: Path) -> None:
-    """The manifest goes last. Until then, the folder's hashes fail, so a mix of two bundles is never served."""
-    new = file_names(stage)
-    for name in file_names(folder) - new:
-        (folder / name).unlink()
-    for name in sorted(new, key=lambda name: name in (layout.MANIFEST, layout.DIGEST)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (stage / name).replace(folder / name)
+    """Until the stage is renamed, the old files are untouched. After that, the move is finished, now or later."""
+    write_json(folder / WORK_INSIDE / _STALE, sorted(file_names(folder) - file_names(stage)))
+    try:
+        stage.rename(folder / WORK_INSIDE / _READY)
+        _move_ready_files(folder)
+    except KeyboardInterrupt:
+        _move_ready_files(folder)
+        raise
+
+
+def _move_ready_files(folder: Path) -> None:
+    """It may be run again from any point. The manifest goes last, so that a mix of two bundles fails its hashes."""
+    ready, stale = folder / WORK_INSIDE / _READY, folder / WORK_INSIDE / _STALE
+    if ready.is_dir():
+        # The folder may have come from anywhere, so only names that really lie in it count.
+        for name in file_names(folder) & msgspec.json.decode(stale.read_bytes(), type=set[str]):
+            (folder / name).unlink()
+        for name in sorted(file_names(ready), key=lambda name: name in (layout.MANIFEST, layout.DIGEST)):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (ready / name).replace(folder / name)
+        shutil.rmtree(ready)
+    stale.unlink(missing_ok=True)
 
 
 def _exchange(stage: Path, folder: Path) -> None:

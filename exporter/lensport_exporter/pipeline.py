@@ -117,6 +117,7 @@ def add_lenses(source: str, lenses: Sequence[str], out: Path, *, allow_other_mod
 def merge(sources: Sequence[Path], out: Path) -> None:
     if len(sources) < 2:
         raise LensportError("give at least two lenses to merge")
+    atomic.finish_interrupted_move(out)
     if out.exists() and (out.is_file() or atomic.file_names(out)):
         raise LensportError(f"{out} exists and is not empty; choose another --out")
     lens, destination = merged([read_stored(path) for path in sources]), Destination.of(out)
@@ -230,6 +231,7 @@ def _fit_on_device(
 
 def _require_replaceable(out: Path) -> None:
     """Only an empty folder or a bundle may be replaced, and only if it holds nothing else."""
+    atomic.finish_interrupted_move(out)
     if not out.exists() or (out.is_dir() and not atomic.file_names(out)):
         return
     try:

@@ -1,19 +1,23 @@
 """A bundle's README, which is a ready model card for the Hub."""
 
+import html
 import re
 from typing import Any
 
 import yaml
 
+from lensport.terminal import printable
 from lensport_schemas.manifest import Manifest, NamedLens
 from lensport_schemas.reports import Check, Validation
 
+# What Markdown could take for markup or a link. An underscore between two letters is neither.
+_MARKUP = re.compile(r"[\\`*\[\]|#~$@]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])", re.IGNORECASE)
 _CARD = """---
 {front}---
 
-# Jacobian lens for {model.repo_id}
+# Jacobian lens for {title}
 
-A lensport bundle: `{model.repo_id}` at revision `{model.revision}`
+A lensport bundle: `{name}` at revision `{model.revision}`
 as ONNX in {dtype}, with a Jacobian lens and a logit lens at {sites} sites. It holds the model's weights,
 so the model's licence applies to it.
 
@@ -53,10 +57,12 @@ def model_card(manifest: Manifest, validation: Validation, license: Any) -> str:
         "license": license or "unknown",
         "tags": ["interpretability", "jacobian-lens", "blah-evals", "evals.blah.dev"],
     }
-    limitations = "".join(f"- {text}\n" for text in validation.known_limitations)
+    limitations = "".join(f"- {_as_text(text)}\n" for text in validation.known_limitations)
     return _CARD.format(
         front=yaml.safe_dump(front, sort_keys=False),
         model=manifest.model,
+        title=_as_text(manifest.model.repo_id),
+        name=_as_code(manifest.model.repo_id),
         lenses="\n".join(map(_lens_row, manifest.lensport.lenses)),
         approximation=_APPROXIMATION if any(lens.approximate for lens in manifest.lensport.lenses) else "",
         dtype=" and ".join(filter(None, (manifest.lensport.recipe.quantize, manifest.lensport.dtype))),
@@ -69,9 +75,19 @@ def model_card(manifest: Manifest, validation: Validation, license: Any) -> str:
 
 def _lens_row(lens: NamedLens) -> str:
     match = {"fingerprint": "yes", "other": "no"}.get(lens.origin.model_match, "not proved")
-    source = re.sub(r"[^\w .@/:#+=-]", "?", lens.origin.source)
+    source = _as_code(lens.origin.source)
     method = f"{lens.method} (an approximation)" if lens.approximate else lens.method
     return f"| {lens.name} | {method} | {lens.n_prompts or 'not recorded'} | `{source}` | {match} |"
+
+
+def _as_text(text: str) -> str:
+    """One line that Markdown shows as it is. A lens's notes quote its file, which anyone may have written."""
+    return html.escape(_MARKUP.sub(r"\\\g<0>", printable(" ".join(text.split()))), quote=False)
+
+
+def _as_code(text: str) -> str:
+    """For between backticks, where nothing can be escaped."""
+    return re.sub(r"[^\w .@/:#+=-]", "?", text)
 
 
 def _row(check: Check) -> str:
