@@ -134,6 +134,7 @@ class RequestChecker:
         if isinstance(fields, dict) and "text" not in fields and set(fields) & set(_INPUTS):
             return Tokenization(self._encode(typed(fields, Input), fields), None, self._bundle.digest)
         request, prompter = typed(fields, TokenizeRequest), self._bundle.prompter
+        self._require_short(request.text, "text")
         token_ids = prompter.text_ids(request.text, self.context)
         self._require_usable(token_ids, "text")
         exact_id = prompter.vocabulary.id_of(request.bytes_base64 or request.text.encode())
@@ -160,6 +161,7 @@ class RequestChecker:
         if request.chat is None and others:
             raise InvalidRequest(f"{others[0]} goes with `chat`, not with `{inputs[0]}`")
         if request.prompt is not None:
+            self._require_short(request.prompt, "prompt")
             encoded = Encoded(self._bundle.prompter.prompt_ids(request.prompt, self.context))
         elif request.chat is not None:
             require_within(request.chat, self.limits.max_chat_messages, "chat", "max_chat_messages")
@@ -178,6 +180,12 @@ class RequestChecker:
         encoded = self._bundle.prompter.encode_chat(chat, self.context)
         owners = encoded.messages and [None if each is None else plain.origins[each] for each in encoded.messages]
         return replace(encoded, messages=owners, ignored=[*plain.ignored, *encoded.ignored])
+
+    def _require_short(self, text: str, name: str) -> None:
+        """Tokenizing costs time and memory for each character, so text that can't fit is refused by its length."""
+        if len(text) > self.context and len(text) > self.context * self._bundle.prompter.vocabulary.longest_token:
+            limit = f"the context limit of {self.context} tokens (max_context)"
+            raise InvalidRequest(f"{name} has {len(text)} characters, which can't fit {limit}")
 
     def _require_usable(self, ids: list[int], name: str) -> None:
         if len(ids) > self.context:

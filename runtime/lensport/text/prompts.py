@@ -87,7 +87,8 @@ class Prompter:
                 ids = self.vocabulary.encode(text[:length], special_tokens=special_tokens)
                 if len(ids) > enough:
                     return ids
-                length *= 4
+                # As much as should be enough at this rate, with a tenth to spare.
+                length = max(2 * length, round(1.1 * length * enough / max(1, len(ids))))
         return self.vocabulary.encode(text, special_tokens=special_tokens)
 
 

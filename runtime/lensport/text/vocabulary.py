@@ -58,6 +58,11 @@ class Vocabulary:
         special = set(self.special_ids)
         return np.array([self.is_real(i) and i not in special and self._is_word(i) for i in range(self.rows)])
 
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(len(self._tokenizer.id_to_token(token_id) or "") for token_id in range(self.rows))
+
     def bytes_of(self, token_id: int) -> bytes:
         added = self._added.get(token_id)
         piece: str = added.content if added else self._tokenizer.id_to_token(token_id) or ""
