@@ -49,3 +49,9 @@ def test_a_templates_error_names_the_message_that_caused_it():
         rendered("{{ raise_exception('no tools') if m.role == 'tool' else m.content }}", *chat)
     with pytest.raises(LensportError, match=r"broken$"):
         rendered("{{ raise_exception('broken') }}", *chat)
+
+
+def test_a_message_that_the_template_passes_over_is_named():
+    prompter = prompter_of("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    chat = [{"role": "human", "content": "Lost"}, {"role": "user", "content": "Kept"}, {"role": "tool", "content": ""}]
+    assert prompter.encode_chat(Chat(chat), 100).ignored == ["chat[0].content"]

@@ -131,6 +131,8 @@ SOURCES = {
         ],
     },
     "json text": {"messages": json.dumps(chat()), "tools": [json.dumps(tool) for tool in TOOLS]},
+    "json text twice": {"messages": json.dumps(json.dumps(chat())), "tools": TOOLS},
+    "roles in capitals": {"messages": [each | {"role": each["role"].title()} for each in chat()], "tools": TOOLS},
     "each message as text": {"messages": [json.dumps(message) for message in chat()], "tools": TOOLS},
     "parts as text": {
         "messages": [{key: x if isinstance(x, str | None) else json.dumps(x) for key, x in m.items()} for m in chat()],
@@ -260,6 +262,7 @@ def test_fields_that_are_left_out_are_named(tmp_path, capsys):
         ({"messages": repr(chat())[:-9]}, "messages is neither whole JSON"),
         ({"messages": f"[{chat()[0]}\n ...\n {chat()[1]}]"}, "messages is neither whole JSON"),
         ({"messages": "[{'role': __import__('os').getcwd()}]"}, "messages is neither whole JSON"),
+        ({"messages": f"<b>{chat()}</b>"}, "messages is neither whole JSON"),
         ({"messages": chat(), "tools": "lamp"}, "tools is neither"),
     ],
 )

@@ -9,7 +9,7 @@ import numpy as np
 from lensport.errors import InvalidRequest, brief
 from lensport.text.adaptation import adapted
 from lensport.text.chat import Chat, ChatTemplate
-from lensport.text.spans import message_spans
+from lensport.text.spans import Span, message_spans
 from lensport.text.vocabulary import Vocabulary
 from lensport_schemas.manifest import TextRules
 
@@ -52,12 +52,14 @@ class Prompter:
         if len(token_ids) > limit:
             return Encoded(token_ids)
         owners = np.full(len(rendered) + 1, -1)
-        for span in message_spans(template, chat, rendered):
+        spans = message_spans(template, chat, rendered)
+        for span in spans:
             owners[span.start : span.end] = span.message
         offsets, closed = self.vocabulary.offsets(rendered), template.closed_length(chat, rendered)
         found = [int(owners[start : max(end, start + 1)].max()) for start, end in offsets]
         messages = [None if owner < 0 else owner for owner in found]
-        return Encoded(token_ids, messages, template.unread(chat, rendered), sum(end <= closed for _, end in offsets))
+        ignored = [*_dropped(chat, spans, rendered), *template.unread(chat, rendered)]
+        return Encoded(token_ids, messages, ignored, sum(end <= closed for _, end in offsets))
 
     def text_ids(self, text: str, limit: int | None = None) -> list[int]:
         """With no special tokens added."""
@@ -90,6 +92,13 @@ class Prompter:
                 # As much as should be enough at this rate, with a tenth to spare.
                 length = max(2 * length, round(1.1 * length * enough / max(1, len(ids))))
         return self.vocabulary.encode(text, special_tokens=special_tokens)
+
+
+def _dropped(chat: Chat, spans: list[Span], rendered: str) -> list[str]:
+    """The paths of texts that the template has passed over, as many do with a role that they don't know."""
+    shown = {span.message for span in spans}
+    texts = [(index, each.get("content")) for index, each in enumerate(chat.messages) if index not in shown]
+    return [f"chat[{index}].content" for index, text in texts if isinstance(text, str) and text.strip() not in rendered]
 
 
 def _render(template: ChatTemplate, chat: Chat) -> str:

@@ -122,6 +122,8 @@ def _as_stored(message: Message) -> Message:
         message["content"] = message.pop("refusal")
     if message.get("function_call") and not message.get("tool_calls"):
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    if (role := message["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
+        message["role"] = role
     if message["role"] == "function":
         message["role"] = "tool"
     # Inspect names the tool in `function`, and shows the model an error in place of the result.

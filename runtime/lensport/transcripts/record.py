@@ -78,7 +78,10 @@ class _Fields:
 def input_in(value: Any, columns: Sequence[str] = COLUMNS, *, chosen: bool = False) -> Transcript | Text:
     """A record is an object, a list of messages, or a text. With `chosen`, the user has named the column."""
     try:
-        return _input_in(value if isinstance(value, dict) else {columns[0]: value}, columns, chosen)
+        if isinstance(value, dict):
+            return _input_in(value, columns, chosen)
+        name = "messages" if isinstance(value, list) else "text"
+        return _input_in({name: value}, (name,), chosen)
     except RecursionError:
         raise InvalidRequest("it nests too deeply") from None
 
@@ -127,7 +130,8 @@ def _chat_or_text(value: Any, field: str) -> Any:
         is_record = _STARTS_AS_RECORD.match(value) and _NAMES_A_SPEAKER.search(value)
         if is_list or is_record:
             return decoded(value, field)
-        if value.startswith('"[') and _NAMES_A_SPEAKER.search(value):
+        # Under a chat's name, anything else that has speakers was encoded twice, or is damaged.
+        if column_among([field], CHAT_COLUMNS) and _NAMES_A_SPEAKER.search(value):
             return _chat_or_text(decoded(value, field), field)
         return "" if value.strip() == "[]" else value
     if isinstance(value, dict) and is_message(value):
