@@ -39,12 +39,13 @@ class GraphBuilder:
     """`graph.MatMul(a, b)` adds a node and gives its output.
 
     An operand is a value or a constant: a Python float becomes float32, and ints become int64. A node whose first
-    operand has 16 bits is taken to give 16 bits.
+    operand has 16 bits is taken to give 16 bits. A `prefix` keeps its names apart from another builder's.
     """
 
-    def __init__(self, name: str, parent: "GraphBuilder | None" = None) -> None:
+    def __init__(self, name: str, parent: "GraphBuilder | None" = None, *, prefix: str = "") -> None:
         self.body = ir.Graph([], [], nodes=[], name=name, opset_imports={} if parent else {"": OPSET})
         self._root: GraphBuilder = parent._root if parent else self
+        self._prefix = prefix
         self._numbers = itertools.count()
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
         self._external: dict[str, Value] = {}
@@ -154,7 +155,7 @@ class GraphBuilder:
         return self.node(op, *operands, outputs=1, **attributes)[0]
 
     def _fresh(self, stem: str) -> str:
-        return f"{stem}.{next(self._root._numbers)}"
+        return f"{self._root._prefix}{stem}.{next(self._root._numbers)}"
 
 
 def put_constants_first(graph: ir.Graph, weights: Iterable[Value] = ()) -> None:

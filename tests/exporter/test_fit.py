@@ -40,6 +40,7 @@ def long_fit(model, tmp_path_factory):
         ("opt", {}),
         # Its last two blocks borrow the first two's keys and values, so gradients bypass a residual.
         ("gemma4_text", {}),
+        ("gemma4", {}),
         ("qwen3_5_text", {}),
         ("qwen3_5_moe", {"dtype": "bfloat16"}),
         ("gpt_oss", {}),

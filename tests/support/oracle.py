@@ -104,7 +104,7 @@ def rounded_oracle(model, bundle, bits):
             config = oracle.model.config.get_text_config()
             hidden = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
             round_blocks(weight, bits, 16 if hidden % 32 else 32)
-        elif weight.ndim == 2 and "proj" in name and "bias" not in name:
+        elif weight.ndim == 2 and "proj" in name and "bias" not in name and "router" not in name:
             round_blocks(weight, bits, 16 if weight.shape[1] % 32 else 32)
     return oracle
 

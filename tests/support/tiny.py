@@ -40,6 +40,7 @@ BORROWING = SLIDING | {
     "hidden_size_per_layer_input": 8,
     "vocab_size_per_layer_input": 400,
 }
+GEMMA4_MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e3, "short_factor": [1.0, 1.2, 1.4, 2.0], "long_factor": [4.0] * 4}
 DELTA = GROUPED | {
     "head_dim": 16,
@@ -101,11 +102,17 @@ UNLISTED = {
     "glm4": GROUPED | {"head_dim": 8},
     "exaone4": SLIDING | {"layer_types": MIXED},
     "gemma4_text": BORROWING,
+    # As in the published mixture, the full layers have wider heads, whose keys are also their values.
+    "gemma4": BORROWING
+    | GEMMA4_MIXTURE
+    | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
+    | {"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
 }
 PATCHES = SHAPE | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
 VISION = {
     "gemma3": PATCHES,
+    "gemma4": SHAPE | {"num_hidden_layers": 1, "num_key_value_heads": 4, "head_dim": 8, "position_embedding_size": 8},
     "mistral3": PATCHES | {"model_type": "pixtral", "head_dim": 8},
     "qwen3_5": QWEN_VISION,
     "qwen3_5_moe": QWEN_VISION,
@@ -146,6 +153,9 @@ def save_model(folder, family, *, seed=0, pairs=60, template=TEMPLATE, dtype="fl
     tokenizer.save_pretrained(folder)
     tokens = {"vocab_size": len(tokenizer) + 5, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     settings = (NAMED | UNLISTED).get(family, {}) | tokens | changes
+    if family == "gemma4":
+        # Its wrapper looks up the padding token in place of each image token.
+        settings["pad_token_id"] = len(tokenizer) + 1
     if family in VISION:
         # As in the real checkpoints, the image token has a row in the embedding.
         images = {"vision_config": VISION[family], "image_token_index": len(tokenizer)}

@@ -20,6 +20,7 @@ from lensport.errors import LensportError
 from lensport_exporter import overrides
 from lensport_exporter.fit.feedforward import FeedForward
 from lensport_exporter.layers.experts import Experts, SwiGlu, by_position
+from lensport_exporter.layers.geglu import GeGlu
 from lensport_exporter.model.structure import ModelStructure
 
 _SHARED_EXPERT_WEIGHT = 4
@@ -65,7 +66,7 @@ def no_rule(module: nn.Module) -> LensportError:
 
 
 def _routed(layer: Experts) -> Callable[..., Tensor]:
-    assert isinstance(layer.activation, SwiGlu)
+    assert isinstance(layer.activation, SwiGlu | GeGlu)
     experts = replace(layer, activation=layer.activation.with_relevance)
     return by_position(lambda x, chosen, weights: experts(x, chosen, weights.detach()))
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lensport_exporter.builder import CONTRIB, GraphBuilder, Value
 from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.layers.geglu import GeGlu, Quantized, looped_nodes
 from lensport_exporter.layers.quantization import Blocks, Storage
 from lensport_exporter.layers.state import Stream
 from lensport_exporter.layers.weights import WeightStore
@@ -89,7 +90,9 @@ def as_experts(module: Any) -> Experts:
     """It reads no weight's values, so it also works on a model that has none yet."""
     activation = _read_activation(module) if module.has_gate else None
     if activation is None or getattr(module, "has_post_expert_norm", False):
-        raise UnsupportedModel("its experts are not SwiGLU layers, the one gated kind that ONNX Runtime runs on a CPU")
+        raise UnsupportedModel(
+            "its experts are not SwiGLU or GeGLU (tanh) layers, the gated kinds that ONNX Runtime runs"
+        )
     gate_up, down = (each.mT if module.is_transposed else each for each in (module.gate_up_proj, module.down_proj))
     biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else None
     return Experts(gate_up, down, biases, not module.is_concatenated, activation)
@@ -99,13 +102,14 @@ def halves(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
 
 
-def _read_activation(module: Any) -> SwiGlu | None:
+def _read_activation(module: Any) -> SwiGlu | GeGlu | None:
     """Its constants are found among the module's own numbers, by trying them."""
     noise = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
     probe = noise * torch.tensor([[1.0], [8.0], [300.0]])
     theirs = module._apply_gate(probe.clone())
     numbers = [float(value) for value in vars(module).values() if type(value) in (int, float) and 0 < value < np.inf]
-    candidates = (SwiGlu(a, b, limit) for limit in (None, *numbers) for a in (1.0, *numbers) for b in (0.0, 1.0))
+    swiglus = (SwiGlu(a, b, limit) for limit in (None, *numbers) for a in (1.0, *numbers) for b in (0.0, 1.0))
+    candidates: list[SwiGlu | GeGlu] = [*swiglus, GeGlu()]
     gate, up = halves(probe, not module.is_concatenated)
     return next((each for each in candidates if torch.allclose(each(gate, up), theirs, rtol=1e-5, atol=1e-5)), None)
 
@@ -115,9 +119,11 @@ def experts_nodes(
 ) -> Value:
     """The operands and the result are those of `Experts`."""
     graph, (x, chosen, weights), activation = stream.graph, operands, layer.activation
-    assert isinstance(activation, SwiGlu)
     if stream.batching == "single" and layer.blocks(store.storage) is None:
         return _gathered_nodes(graph, store, name, layer, operands)
+    is_for_cuda = stream.batching == "slots" and stream.dtype != "float32"
+    if isinstance(activation, GeGlu) and not is_for_cuda:
+        return _looped_nodes(graph, store, name, layer, operands)
     logits, total = _as_logits(graph, chosen, graph.converted(weights, "float32"), len(layer.down), k)
     inputs, blocks = [graph.converted(value, stream.dtype) for value in (x, logits)], layer.blocks(store.storage)
     # The integers have no dtype, and stay as they are.
@@ -125,10 +131,12 @@ def experts_nodes(
         graph.converted(value, stream.dtype) if value is not None and value.dtype is not None else value
         for value in _stored_layer(graph, store, name, layer)
     ]
-    options: dict[str, Any] = {"activation_alpha": activation.alpha, "activation_beta": activation.beta, "k": k}
-    options |= {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
-    if activation.limit is not None:
-        options["swiglu_limit"] = activation.limit
+    options: dict[str, Any] = {"activation_type": "geglu", "k": k, "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    if isinstance(activation, SwiGlu):
+        options |= {"activation_type": "swiglu", "activation_alpha": activation.alpha}
+        options["activation_beta"] = activation.beta
+        if activation.limit is not None:
+            options["swiglu_limit"] = activation.limit
     if blocks is not None:
         options |= {"expert_weight_bits": blocks.bits, "block_size": blocks.size, "weights_prepacked": 0}
         options["accuracy_level"] = stream.accuracy_level(blocks)
@@ -146,6 +154,21 @@ def _as_logits(graph: GraphBuilder, chosen: Value, weights: Value, experts: int,
     return graph.ScatterElements(others, chosen, logs, axis=1), total
 
 
+def _routing(graph: GraphBuilder, chosen: Value, weights: Value, experts: int) -> Value:
+    """Each token's weight for every expert, `[tokens, experts]`."""
+    zeros = graph.Expand(0.0, graph.Concat(graph.Shape(chosen, end=1), [experts], axis=0))
+    return graph.ScatterElements(zeros, chosen, graph.converted(weights, "float32"), axis=1)
+
+
+def _looped_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts, operands: list[Value]) -> Value:
+    (x, chosen, weights), (experts, width, hidden) = operands, layer.down.shape
+    blocks, stored = layer.blocks(store.storage), _stored_layer(graph, store, name, layer)
+    quantized = Quantized(blocks.bits, blocks.size, width, hidden) if blocks else None
+    return looped_nodes(
+        graph, graph.converted(x, "float32"), _routing(graph, chosen, weights, experts), stored, quantized
+    )
+
+
 def _gathered_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts, operands: list[Value]) -> Value:
     """The experts in standard operators, since WebGPU has a kernel only for quantized ones.
 
@@ -153,9 +176,7 @@ def _gathered_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: E
     that one itself. So a step of one token reads only its own experts.
     """
     (x, chosen, weights), (experts, _, hidden), activation = operands, layer.down.shape, layer.activation
-    assert isinstance(activation, SwiGlu)
-    zeros = graph.Expand(0.0, graph.Concat(graph.Shape(chosen, end=1), [experts], axis=0))
-    routing = graph.ScatterElements(zeros, chosen, weights, axis=1)  # [tokens, experts]
+    routing = _routing(graph, chosen, weights, experts)
     most = graph.Min(graph.Unsqueeze(graph.Size(chosen), [0]), [experts])
     _, used = graph.node("TopK", graph.ReduceSum(graph.Abs(routing), [0], keepdims=0), most, outputs=2)
 
@@ -169,12 +190,18 @@ def _gathered_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: E
     gate_up, gate_up_bias, down, down_bias = _stored_layer(graph, store, name, layer)
     pairs = graph.Reshape(product(gate_up, gate_up_bias, graph.Transpose(x)), [0, hidden, 2, -1])
     gate, up = (graph.Gather(pairs, half, axis=2) for half in (0, 1))
+    outputs = product(down, down_bias, _gate_nodes(graph, activation, gate, up))
+    shares = graph.Unsqueeze(graph.Gather(graph.Transpose(routing), used), [1])
+    return graph.Transpose(graph.ReduceSum(graph.Mul(outputs, shares), [0], keepdims=0))
+
+
+def _gate_nodes(graph: GraphBuilder, activation: object, gate: Value, up: Value) -> Value:
+    if not isinstance(activation, SwiGlu):
+        return graph.Mul(graph.Gelu(gate, approximate="tanh"), up)
     if activation.limit is not None:
         gate, up = graph.Clip(gate, None, activation.limit), graph.Clip(up, -activation.limit, activation.limit)
     gated = graph.Mul(gate, graph.Sigmoid(graph.Mul(gate, activation.alpha)))
-    outputs = product(down, down_bias, graph.Mul(gated, graph.Add(up, activation.beta)))
-    shares = graph.Unsqueeze(graph.Gather(graph.Transpose(routing), used), [1])
-    return graph.Transpose(graph.ReduceSum(graph.Mul(outputs, shares), [0], keepdims=0))
+    return graph.Mul(gated, graph.Add(up, activation.beta))
 
 
 def _stored_layer(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts) -> list[Value | None]:

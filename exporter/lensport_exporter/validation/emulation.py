@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import onnx_ir as ir
 
@@ -15,7 +16,8 @@ from lensport.backend.providers.webgpu import SingleSequenceProvider
 from lensport.backend.session import Session
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
-from lensport_exporter.builder import FLOAT, MOVING, Value, is_half, put_constants_first
+from lensport_exporter.builder import FLOAT, MOVING, GraphBuilder, Value, is_half, put_constants_first
+from lensport_exporter.layers.geglu import Quantized, looped_nodes
 
 
 class EmulatedCuda(CpuProvider):
@@ -53,12 +55,33 @@ def _emulated(path: Path) -> Iterator[Path]:
     for node in list(model.graph):
         if node.op_type not in {*MOVING, "Cast", "Shape", "Identity"}:
             _compute_in_float32(model.graph, node)
+        if node.attributes.get_string("activation_type") == "geglu":
+            _replace_with_loop(model.graph, node)
     put_constants_first(model.graph)
     try:
         ir.save(model, copy)
         yield copy
     finally:
         copy.unlink(missing_ok=True)
+
+
+def _replace_with_loop(graph: ir.Graph, node: ir.Node) -> None:
+    """For `MoE` or `QMoE` with a GELU gate, which the CPU lacks. The loop reads the same inputs as CUDA's kernel."""
+    builder, quantized = GraphBuilder("loop", prefix=f"{node.name}."), None
+    x, logits, *stored = node.inputs
+    assert x is not None
+    # A graph's file leaves out a node's last input if it is absent.
+    stored += [None] * (len(stored) % (3 if node.op_type == "QMoE" else 2) != 0)
+    if node.op_type == "QMoE":
+        gate_up, down = (cast(ir.Shape, cast(Value, stack).shape).numpy() for stack in stored[::3])
+        bits, block_size = (node.attributes[name].as_int() for name in ("expert_weight_bits", "block_size"))
+        quantized = Quantized(bits, block_size, width=down[1], hidden=gate_up[1] // 2)
+    result = looped_nodes(builder, x, builder.Softmax(logits), stored, quantized)
+    nodes = list(builder.body)
+    builder.body.remove(nodes)
+    for name in list(builder.body.initializers):
+        graph.register_initializer(builder.body.initializers.pop(name))
+    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, [result])
 
 
 def _compute_in_float32(graph: ir.Graph, node: ir.Node) -> None:

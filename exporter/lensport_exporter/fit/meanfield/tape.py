@@ -15,6 +15,7 @@ from lensport_exporter.fit.meanfield.autograd import gradients
 from lensport_exporter.fit.relevance import Relevance, no_rule
 from lensport_exporter.layers.attention import Attention
 from lensport_exporter.layers.experts import Experts, SwiGlu, by_position
+from lensport_exporter.layers.geglu import GeGlu
 from lensport_exporter.layers.linear import Linear
 from lensport_exporter.layers.norm import Norm
 from lensport_exporter.layers.recurrent import Recurrent, recurring
@@ -131,7 +132,7 @@ class _Recorder:
     def experts(self, module: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         layer = self._block.experts[module]
         if self._rules:
-            assert isinstance(layer.activation, SwiGlu)
+            assert isinstance(layer.activation, SwiGlu | GeGlu)
             layer = replace(layer, activation=layer.activation.with_relevance)
             weights = weights.detach()
         output = layer(x, chosen, weights)
