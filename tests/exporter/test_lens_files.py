@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 
 import lensport
@@ -98,6 +99,8 @@ def test_a_bare_folder_of_transports_keeps_its_means(adopt, tmp_path):
         ({"weights": J}, "not a lens"),
         (PT | {"provenance": {"capture_point": "block_input"}}, "only block_output"),
         (PT | {"provenance": {"stream_reduce": "mean"}}, "several residual streams"),
+        (PT | {"metadata": {"hook_convention": "blocks.{layer}.hook_in"}}, "only a block's output"),
+        (PT | {"metadata": {"processing": {"compatibility_mode": True}}}, "compatibility mode"),
         (PT | {"provenance": {"target_layer": 7}}, "targets block 7"),
         (PT | {"provenance": {"target_layer": 1}}, "not the identity"),
         (PT | {"target_layer": 0}, "later block 1"),
@@ -139,6 +142,88 @@ def test_what_a_file_says_of_itself_is_believed_and_recorded(adopt, tmp_path):
         assert adopt(path, name="owner/qwen3-tuned", allow_other_model=True).origin.model_match == "other"
     unsaid = adopt(saved(tmp_path / "c.pt", second_last))
     assert unsaid.description.target_block == 1 and "is the identity" in unsaid.origin.notes[-1]
+
+
+@pytest.mark.parametrize(("estimator", "method"), [("relevance_lens", "relevance"), ("jacobian_lens", "jacobian")])
+def test_transformer_lens_names_its_model_and_method_under_metadata(estimator, method, adopt, tmp_path):
+    metadata = {"model_name": "owner/qwen3", "estimator": estimator, "target_layer": 2, "corpus": "relevance"}
+    metadata |= {"hook_convention": "blocks.{layer}.hook_out", "processing": {"compatibility_mode": False}}
+    lens = adopt(path := saved(tmp_path / "lens.pt", PT | {"metadata": metadata}))
+    assert_is_j(lens)
+    assert (lens.description.method, lens.description.model_name) == (method, "owner/qwen3")
+    assert lens.origin.stated["estimator"] == estimator
+    with pytest.raises(lensport.LensportError, match="fitted on another model"):
+        adopt(path, name="owner/other")
+
+
+def save_arrays(folder):
+    """An .npz as jlens-qwen36 saves one, and a folder as jlens-mlx does."""
+    (folder / "mlx").mkdir(parents=True)
+    np.savez(folder / "fit.npz", **{f"J_{block}": J[block].numpy() for block in J}, n_prompts=20, d_model=WIDTH)
+    (folder / "fit.provenance.json").write_text('{"model_id": "owner/qwen3", "host": "a-laptop"}')
+    save_file({str(block): J[block].float() for block in J}, folder / "mlx/lens.safetensors")
+    (folder / "mlx/lens.sidecar.json").write_text('{"hf_model_name": "owner/qwen3", "n_prompts": 20}')
+    return folder
+
+
+@pytest.mark.parametrize("name", ["fit.npz", "mlx", "mlx/lens.safetensors"])
+def test_arrays_by_block_are_read_with_their_sidecars(name, adopt, tmp_path):
+    folder = save_arrays(tmp_path / "repo")
+    with mock_hub({"owner/lenses": folder}, tmp_path):
+        for lens in (adopt(folder / name), adopt(f"owner/lenses@main/{name}")):
+            assert_is_j(lens)
+            assert (lens.description.n_prompts, lens.origin.model_match) == (20, "name")
+            assert "host" not in lens.origin.stated
+    with pytest.raises(lensport.LensportError, match="fitted on another model"):
+        adopt(folder / name, name="owner/other")
+
+
+def test_arrays_may_target_an_earlier_block(adopt, tmp_path):
+    save_file({"0": J[0], "1": torch.eye(WIDTH)}, tmp_path / "lens.safetensors")
+    (tmp_path / "lens.sidecar.json").write_text('{"target_layer": 1}')
+    assert adopt(tmp_path).description.target_block == 1
+
+
+def test_arrays_that_are_unknown_pickled_or_cut_short_are_refused(adopt, tmp_path):
+    path, matrices = tmp_path / "lens.npz", {f"J_{block}": J[block].numpy() for block in J}
+    for extra, cause in ((np.ones(WIDTH), "'extra' is no block's J"), (Payload(tmp_path / "ran"), "not a readable")):
+        np.savez(path, **matrices, extra=extra)
+        with pytest.raises(lensport.LensportError, match=cause):
+            adopt(path)
+    assert not (tmp_path / "ran").exists()
+    for size in (100, 0):
+        path.write_bytes(path.read_bytes()[:size])
+        with pytest.raises(lensport.LensportError, match="not a readable"):
+            adopt(path)
+
+
+def test_a_published_tuned_lens_is_found_in_its_space(adopt, tmp_path):
+    for name, scale in (("owner/qwen3", 1), ("owner/other", 2)):
+        saved(tmp_path / "space/lens" / name / "params.pt", {f"{i}.weight": scale * J[0] / 9 for i in range(3)})
+        (tmp_path / "space/lens" / name / "config.json").write_text(json.dumps({"base_model_name_or_path": name}))
+    space = "spaces/AlignmentResearch/tuned-lens"
+    with mock_hub({space: tmp_path / "space"}, tmp_path):
+        for source, recorded in (
+            ("tuned-lens", f"tuned-lens@{COMMIT}"),
+            (f"hf://{space}/lens/owner/qwen3", f"hf://{space}@{COMMIT}/lens/owner/qwen3"),
+        ):
+            lens = adopt(source, name="owner/qwen3")
+            assert (lens.description.model_name, lens.origin.source) == ("owner/qwen3", recorded)
+            np.testing.assert_array_equal(adopt(recorded).transports[0], torch.eye(WIDTH) + J[0] / 9)
+        with pytest.raises(lensport.LensportError, match="no lens for owner/absent"):
+            locate_lens("tuned-lens", "owner/absent")
+        with pytest.raises(lensport.LensportError, match="no lens at lens/absent"):
+            locate_lens(f"hf://{space}/lens/absent", "qwen3")
+
+
+def test_what_a_file_says_stays_text_in_the_model_card(bundle, tmp_path):
+    name = "x\n\n# Heading\n<img src=x> [link](https://example.org) www.example.org `code` *a* &amp;"
+    source = saved(tmp_path / "lens.pt", PT | {"provenance": {"model_id": name}})
+    commands.lensport("add-lens", bundle, f"theirs={source}", "--out", tmp_path / "out")
+    blocks = MarkdownIt().parse((tmp_path / "out/README.md").read_text())
+    (line,) = [block.children for block in blocks if "Heading" in block.content]
+    assert {piece.type for piece in line} == {"text"}
+    assert name.replace("\n", "\\n") in "".join(piece.content for piece in line)
 
 
 def test_a_tuned_lens_reads_a_blocks_output_with_the_next_translator(adopt, tmp_path):

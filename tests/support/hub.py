@@ -12,8 +12,8 @@ from huggingface_hub import constants, hf_api
 from tests.support.hosting import hosting_wsgi
 
 COMMIT = "c0ffee" + "0" * 34
-_API = r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?"
-_FILE = r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)"
+_API = r"/api/(?:models/|(?=spaces/))((?:spaces/)?[^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?"
+_FILE = r"/((?:spaces/)?[^/]+/[^/]+)/(resolve)/([^/]+)/(.+)"
 
 
 def _answer(repos, path):
@@ -32,7 +32,10 @@ def _answer(repos, path):
 
 @contextlib.contextmanager
 def mock_hub(repos, home, *, offline=False):
-    """`repos` maps ids to folders, each with the one revision COMMIT, which is also `main`. None answers 500."""
+    """`repos` maps ids to folders, each with the one revision COMMIT, which is also `main`. None answers 500.
+
+    A Space's id starts with `spaces/`.
+    """
 
     def application(environ, start_response):
         if repos is None:

@@ -120,7 +120,7 @@ def _check_depth(stored: StoredLens, last: int) -> None:
         raise LensportError(
             f"{stored.path}: J of block {last} is not the identity, so it is a deeper model's, and {depth}"
         )
-    if stored.path.suffix == ".safetensors" and blocks[-1] < last and (ends_in_identity or stored.numbered_by_site):
+    if stored.ends_at_last_block and blocks[-1] < last and (ends_in_identity or stored.numbered_by_site):
         if stored.numbered_by_site and blocks == list(range(last)) and not ends_in_identity:
             return
         raise LensportError(f"{stored.path} ends at block {blocks[-1]}, but {depth}")

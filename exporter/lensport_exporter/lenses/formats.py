@@ -1,7 +1,8 @@
-"""Read a lens in any format. Folders with `transports.safetensors` are read here, and `.pt` files in `pickled`."""
+"""Read a lens in any format. `transports.safetensors` is read here, and the others in `pickled` and `arrays`."""
 
 import json
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,28 @@ import safetensors.torch
 
 from lensport.bundle import layout
 from lensport.errors import LensportError, first_line
+from lensport_exporter.lenses.arrays import read_arrays, read_npz
 from lensport_exporter.lenses.pickled import TUNED_WEIGHTS, read_pickled
 from lensport_exporter.lenses.stored import StoredLens
 from lensport_exporter.lenses.transports import CHECKPOINT, UNKNOWN_FIT, Description, FitPrompt, Header
 from lensport_schemas.reports import FitReport
 
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, safetensors.SafetensorError)
+# The files that may hold a folder's lens, in order of preference.
+LENS_FILES = (layout.TRANSPORTS, TUNED_WEIGHTS, "lens.pt", "lens.safetensors", "lens.npz")
+_MALFORMED = (
+    *(ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, EOFError),
+    *(safetensors.SafetensorError, zipfile.BadZipFile),
+)
 
 
 def read_stored(path: Path) -> StoredLens:
     if path.name == CHECKPOINT:
         path = path.parent
     if path.is_dir():
-        names = (layout.TRANSPORTS, TUNED_WEIGHTS, "lens.pt")
-        path = next((path / name for name in names if (path / name).is_file()), path / layout.TRANSPORTS)
+        path = next((path / name for name in LENS_FILES if (path / name).is_file()), path / layout.TRANSPORTS)
     try:
-        return _read_transports(path) if path.suffix == ".safetensors" else read_pickled(path)
+        readers = {".safetensors": _read_transports, ".npz": read_npz}
+        return readers.get(path.suffix.lower(), read_pickled)(path)
     except _MALFORMED as error:
         raise LensportError(f"{path} is not a readable lens ({type(error).__name__}: {first_line(error)})") from error
 
@@ -39,6 +46,8 @@ def _read_transports(path: Path) -> StoredLens:
         raise LensportError(f"{folder} holds no lens: it has no {path.name}")
     tensors = {name: tensor.float() for name, tensor in safetensors.torch.load_file(path).items()}
     numbers = sorted(int(name[10:]) for name in tensors if re.fullmatch(r"transport\.\d+", name))
+    if not numbers:
+        return read_arrays(path, tensors, [])
     manifest = json.loads((folder / layout.MANIFEST).read_bytes()) if (folder / layout.MANIFEST).exists() else {}
     report = _our_report(folder)
     header = _own_header(path) or _header_beside(report, manifest)
@@ -51,6 +60,7 @@ def _read_transports(path: Path) -> StoredLens:
         source_means={block: tensors[layout.source_mean_key(n)] for n, block in blocks.items() if centered},
         target_mean=tensors[layout.TARGET_MEAN_KEY] if centered else None,
         numbered_by_site=not header.blocks,
+        ends_at_last_block=True,
         # A bundle that only imported its lens is no evidence of which model the lens was fitted on.
         model_files={} if "lensport" in manifest else manifest.get("model", {}).get("hf_files") or {},
         report=report,

@@ -1,7 +1,6 @@
-"""Lenses saved by `torch.save`: the reference's files and checkpoints, R-lenses, J++ and tuned lenses."""
+"""Lenses saved by `torch.save`: the reference's and TransformerLens's files, R-lenses, J++ and tuned lenses."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,14 @@ import msgspec
 import torch
 from torch import Tensor
 
-from lensport.errors import LensportError, brief
+from lensport.errors import LensportError
 from lensport_exporter import atomic
+from lensport_exporter.lenses.metadata import describe, integer, require_block_outputs, statements
 from lensport_exporter.lenses.stored import StoredLens
 from lensport_exporter.lenses.transports import Description
 
 TUNED_WEIGHTS, TUNED_CONFIG = "params.pt", "config.json"
-_LONGEST_STATEMENT = 500
+_TOP_LEVEL_METADATA = ("target_layer", "model_name", "model_revision", "corpus")
 _BIAS_TOLERANCE = 1e-3
 
 
@@ -52,24 +52,18 @@ def write_pt(stored: StoredLens, path: Path) -> None:
 
 def _read_reference(path: Path, content: dict[str, Any]) -> StoredLens:
     """The reference puts a BOS before its prompts wherever the tokenizer has one."""
-    provenance = _first_given(content.get("provenance"), {})
-    matrices, count, notes = content.get("J"), _first_given(content.get("n_prompts"), provenance.get("n_prompts")), []
+    metadata = {key: content.get(key) for key in _TOP_LEVEL_METADATA}
+    for key in ("metadata", "provenance"):
+        metadata |= {name: value for name, value in (content.get(key) or {}).items() if value is not None}
+    matrices, count, notes = content.get("J"), content.get("n_prompts"), []
     if matrices is None:
         count = content["n_done"]
         if count < 1:
             raise LensportError(f"{path} is the checkpoint of a fit that finished no prompt")
         matrices = {block: total.float() / count for block, total in content["jacobian_sum"].items()}
         notes.append(f"{path.name} is the checkpoint of an unfinished fit, here averaged over its {count} prompts.")
-    stated = _statements({"target_layer": content.get("target_layer"), **provenance})
-    _require_block_outputs(path, stated)
-    by_relevance = any(re.search(r"(?i)\b(relp|lrp|relevance|r[-_]lens)\b", text) for text in stated.values())
-    description = Description(
-        method="relevance" if by_relevance or path.parent.name == "r-lens" else "jacobian",
-        target_block=_integer(_first_given(provenance.get("target_layer"), content.get("target_layer"))),
-        n_prompts=_integer(count),
-        add_bos=True,
-        model_name=stated.get("model_id"),
-    )
+    description = describe(path, metadata if count is None else metadata | {"n_prompts": count}, add_bos=True)
+    stated = statements(metadata)
     if ours := content.get("lensport"):
         known = {"n_prompts": description.n_prompts, "model_name": ours.get("model"), **ours}
         description = msgspec.convert(known, Description)
@@ -80,12 +74,12 @@ def _read_jpp(path: Path, content: dict[str, Any]) -> StoredLens:
     config, matrices = content.get("config") or {}, content["parameters"]["jacobians"]
     if not isinstance(matrices, Mapping):
         matrices = dict(zip(content["source_layers"], matrices, strict=True))
-    stated = _statements(config)
-    _require_block_outputs(path, stated)
+    stated = statements(config)
+    require_block_outputs(path, config)
     description = Description(
         method="jpp",
-        target_block=_integer(config.get("relative_end_transport_layer", -1)),
-        n_prompts=_integer(config.get("num_prompts_trained_on")),
+        target_block=integer(config.get("relative_end_transport_layer", -1)),
+        n_prompts=integer(config.get("num_prompts_trained_on")),
         add_bos=True,
         model_name=stated.get("hf_model_name"),
     )
@@ -98,7 +92,7 @@ def _read_tuned(path: Path, content: dict[str, Tensor]) -> StoredLens:
     That is `J (h - mean)`, with `J = I + A` and `J mean = -b`.
     """
     beside = path.with_name(TUNED_CONFIG)
-    stated = _statements(json.loads(beside.read_bytes()) if beside.is_file() else {})
+    stated = statements(json.loads(beside.read_bytes()) if beside.is_file() else {})
     depth, width = sum(name.endswith(".weight") for name in content), len(content["0.weight"])
     transports, means = {}, {}
     for block in range(depth - 1):
@@ -118,25 +112,5 @@ def _read_tuned(path: Path, content: dict[str, Tensor]) -> StoredLens:
     )
 
 
-def _require_block_outputs(path: Path, stated: dict[str, str]) -> None:
-    if (point := stated.get("capture_point", "block_output")) != "block_output":
-        raise LensportError(f"{path} has capture_point {brief(point)}, and lensport reads only block_output")
-    if (reduction := stated.get("stream_reduce", "none")).lower() not in ("none", ""):
-        raise LensportError(f"{path} has stream_reduce {brief(reduction)}: its model has several residual streams")
-
-
-def _statements(found: Mapping[str, Any]) -> dict[str, str]:
-    plain = {key: value for key, value in found.items() if not isinstance(value, Tensor | None)}
-    return {str(key): str(value)[:_LONGEST_STATEMENT] for key, value in plain.items()}
-
-
 def _by_block(matrices: Mapping[Any, Tensor]) -> dict[int, Tensor]:
     return {int(block): matrix.detach().float() for block, matrix in matrices.items()}
-
-
-def _first_given(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
-
-
-def _integer(value: Any) -> int | None:
-    return None if value is None else int(value)

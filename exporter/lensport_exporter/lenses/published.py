@@ -1,9 +1,9 @@
-"""Find the lens that `--lens` names: a path, a file in a Hub repository, or Neuronpedia's for this model."""
+"""Find the lens that `--lens` names: a path, a file in a Hub repository, or a collection's lens for this model."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 import yaml
@@ -11,21 +11,20 @@ import yaml
 from lensport.bundle import hub, layout
 from lensport.bundle.folder import read_manifest
 from lensport.errors import LensportError
+from lensport_exporter.lenses.arrays import SIDECARS
+from lensport_exporter.lenses.formats import LENS_FILES
 from lensport_exporter.lenses.pickled import TUNED_CONFIG, TUNED_WEIGHTS
 
 NEURONPEDIA = "neuronpedia/jacobian-lens"
+# A Space, which has each lens in `lens/MODEL/`.
+TUNED_LENSES = "AlignmentResearch/tuned-lens"
 # Neuronpedia's file names, by the kind of lens.
 _FILE_NAMES = {"jlens": r"(.+)_jacobian_lens(?:_n\d+)?\.pt", "jpp": r"(.+)_jpp_lens(?:_n\d+)?\.pt"}
-_ON_HUB = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^/:]+))?(?:[/:](?P<path>.+))?")
-_FOLDER_FILES = (
-    layout.TRANSPORTS,
-    layout.MANIFEST,
-    layout.FIT_REPORT,
-    layout.FIT_PROMPTS,
-    TUNED_WEIGHTS,
-    TUNED_CONFIG,
-    "lens.pt",
+_ON_HUB = re.compile(
+    r"(?:hf://(?:(?P<type>space|dataset)s/)?)?(?P<repo>\w[\w.-]*/[\w.-]+)"
+    r"(?:@(?P<revision>[^/:]+))?(?:[/:](?P<path>.+))?"
 )
+_FILES_BESIDE = (layout.MANIFEST, layout.FIT_REPORT, layout.FIT_PROMPTS, TUNED_CONFIG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,19 +60,47 @@ def locate_lens(source: str, model: str) -> Located:
             hub.list_files(NEURONPEDIA, commit), kind, model, lambda name: _fetch(NEURONPEDIA, commit, name)
         )
         return Located(_fetch(NEURONPEDIA, commit, chosen), f"neuronpedia{tag}@{commit}", True)
+    if name == "tuned-lens":
+        return _tuned_lens(model, revision or None)
     remote = _ON_HUB.fullmatch(source)
     if remote is None or not (remote["revision"] or source.startswith("hf://")):
-        raise LensportError(f"no lens at {source}; give a file, a folder, owner/repo@revision/path or neuronpedia")
-    repo, inner = remote["repo"], (remote["path"] or "").strip("/")
-    commit = hub.resolve_commit(repo, remote["revision"])
-    pinned = f"{repo}@{commit}/{inner}".rstrip("/")
-    if inner.endswith((".pt", ".pth", ".ckpt")):
-        return Located(_fetch(repo, commit, inner), pinned)
-    folder = inner.rpartition("/")[0] if inner.endswith(".safetensors") else inner
-    wanted = [inner, *(f"{folder}/{file}".lstrip("/") for file in _FOLDER_FILES)]
+        raise LensportError(
+            f"no lens at {source}; give a file, a folder, owner/repo@revision/path, neuronpedia or tuned-lens"
+        )
+    repo, repo_type, inner = remote["repo"], remote["type"] or "model", (remote["path"] or "").strip("/")
+    commit = hub.resolve_commit(repo, remote["revision"], repo_type)
+    pinned = (f"hf://{repo_type}s/" if remote["type"] else "") + f"{repo}@{commit}/{inner}".rstrip("/")
+    return Located(_fetch_lens(repo, repo_type, commit, inner), pinned)
+
+
+def _tuned_lens(model: str, revision: str | None) -> Located:
+    commit = hub.resolve_commit(TUNED_LENSES, revision, "space")
+    listed = (
+        re.fullmatch(f"lens/(.+)/{TUNED_WEIGHTS}", name) for name in hub.list_files(TUNED_LENSES, commit, "space")
+    )
+    folders = [f"lens/{found[1]}" for found in listed if found and same_model(found[1], model)]
+    if not folders:
+        raise LensportError(f"the Space {TUNED_LENSES} has no lens for {model}")
+    if len(folders) > 1:
+        sources = ", ".join(f"hf://spaces/{TUNED_LENSES}/{folder}" for folder in folders)
+        raise LensportError(f"there are several tuned lenses for {model}; give --lens one of {sources}")
+    return Located(_fetch_lens(TUNED_LENSES, "space", commit, folders[0]), f"tuned-lens@{commit}", True)
+
+
+def _fetch_lens(repo: str, repo_type: str, commit: str, inner: str) -> Path:
+    """A lens file or folder of a repository, with the files that describe it."""
+    given = PurePosixPath(inner)
+    is_file = given.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".npz")
+    lenses = [given] if is_file else [given / name for name in LENS_FILES]
+    wanted = [*lenses, *(lenses[0].with_name(name) for name in _FILES_BESIDE)]
+    wanted += [lens.with_suffix(suffix) for lens in lenses for suffix in SIDECARS]
     with hub.hub_errors(repo):
-        snapshot = huggingface_hub.snapshot_download(repo, revision=commit, allow_patterns=wanted)
-    return Located(Path(snapshot) / inner, pinned)
+        snapshot = huggingface_hub.snapshot_download(
+            repo, repo_type=repo_type, revision=commit, allow_patterns=[inner, *map(str, wanted)]
+        )
+    if not Path(snapshot, inner).exists():
+        raise LensportError(f"{repo} has no lens at {inner or 'its top level'}")
+    return Path(snapshot, inner)
 
 
 def same_model(first: str, second: str) -> bool:

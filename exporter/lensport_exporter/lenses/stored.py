@@ -13,7 +13,8 @@ from lensport_schemas.reports import FitReport
 class StoredLens:
     """Whatever the file does not say is None or empty.
 
-    `numbered_by_site` means that nothing says which blocks the matrices belong to. `stated` keeps the file's own words.
+    `numbered_by_site` means that nothing says which blocks the matrices belong to. `ends_at_last_block` means that
+    its format always holds the model's last block. `stated` keeps the file's own words.
     """
 
     path: Path
@@ -22,6 +23,7 @@ class StoredLens:
     source_means: dict[int, Tensor] = field(default_factory=dict)
     target_mean: Tensor | None = None
     numbered_by_site: bool = False
+    ends_at_last_block: bool = False
     depth: int | None = None
     model_files: dict[str, str] = field(default_factory=dict)
     report: FitReport = UNKNOWN_FIT

@@ -30,10 +30,10 @@ def hub_errors(repo: str, action: str = "get {} from") -> Iterator[None]:
         raise LensportError(f"could not {action.format(repo)} the Hub: {first_line(error)}") from error
 
 
-def resolve_commit(repo: str, revision: str | None) -> str:
+def resolve_commit(repo: str, revision: str | None, repo_type: str = "model") -> str:
     """The commit that a branch, tag or commit names now; offline, the one that the cache last saw."""
     with hub_errors(f"{repo}@{revision}" if revision else repo):
-        return str(huggingface_hub.resolve_revision(repo, revision=revision).resolved)
+        return str(huggingface_hub.resolve_revision(repo, repo_type=repo_type, revision=revision).resolved)
 
 
 def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[str]] | None) -> Path:
@@ -70,13 +70,13 @@ def upload_bundle(folder: Path, names: list[str], repo: str, branch: str | None,
         )
 
 
-def list_files(repo: str, commit: str) -> list[str]:
+def list_files(repo: str, commit: str, repo_type: str = "model") -> list[str]:
     """Where the Hub does not answer, those that were fetched before."""
     with hub_errors(repo):
         try:
-            return huggingface_hub.list_repo_files(repo, revision=commit)
+            return huggingface_hub.list_repo_files(repo, revision=commit, repo_type=repo_type)
         except (OSError, httpx2.HTTPError):
-            cached = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots", commit)
+            cached = Path(constants.HF_HUB_CACHE, f"{repo_type}s--{repo.replace('/', '--')}", "snapshots", commit)
             if not cached.is_dir():
                 raise
             return [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()]

@@ -1,0 +1,60 @@
+"""What other tools' lens files say of themselves. Each tool has its own names for the same few facts."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lensport.errors import LensportError, brief
+from lensport_exporter.lenses.transports import Description
+
+_LONGEST_STATEMENT = 500
+_MODEL_KEYS = ("model_id", "model_name", "hf_model_name")
+_RELEVANCE = re.compile(r"(?i)(?<![a-z])(relp|lrp|relevance|r[-_]lens)(?![a-z])")
+# TransformerLens's names for a block's output.
+_BLOCK_OUTPUT = re.compile(r".*(hook_out|resid_post)")
+
+
+def statements(found: Mapping[str, Any]) -> dict[str, str]:
+    """The metadata as text, for the manifest. The name of the machine that made the fit is left out."""
+    plain = {key: value for key, value in found.items() if not isinstance(value, Tensor | None) and key != "host"}
+    return {str(key): str(value)[:_LONGEST_STATEMENT] for key, value in plain.items()}
+
+
+def describe(path: Path, metadata: Mapping[str, Any], *, add_bos: bool | None) -> Description:
+    """A Jacobian lens's or an R-lens's description. One that reads anything but a block's output is refused."""
+    require_block_outputs(path, metadata)
+    stated = statements(metadata)
+    return Description(
+        method="relevance" if _is_relevance(path, stated) else "jacobian",
+        target_block=integer(metadata.get("target_layer")),
+        n_prompts=integer(metadata.get("n_prompts")),
+        add_bos=add_bos,
+        model_name=next((stated[key] for key in _MODEL_KEYS if key in stated), None),
+    )
+
+
+def require_block_outputs(path: Path, metadata: Mapping[str, Any]) -> None:
+    stated, processing = statements(metadata), metadata.get("processing")
+    if (point := stated.get("capture_point", "block_output")) != "block_output":
+        raise LensportError(f"{path} has capture_point {brief(point)}, and lensport reads only block_output")
+    if not _BLOCK_OUTPUT.fullmatch(hook := stated.get("hook_convention", "resid_post")):
+        raise LensportError(f"{path} has hook_convention {brief(hook)}, and lensport reads only a block's output")
+    if (reduction := stated.get("stream_reduce", "none")).lower() not in ("none", ""):
+        raise LensportError(f"{path} has stream_reduce {brief(reduction)}: its model has several residual streams")
+    if isinstance(processing, Mapping) and processing.get("compatibility_mode"):
+        raise LensportError(f"{path} was fitted in TransformerLens's compatibility mode, which changes the residuals")
+
+
+def integer(value: Any) -> int | None:
+    return None if value is None else int(value)
+
+
+def _is_relevance(path: Path, stated: dict[str, str]) -> bool:
+    """A file's `estimator` decides. Without one, the method may be named in any of its settings, or by its folder."""
+    if "estimator" in stated:
+        return bool(_RELEVANCE.search(stated["estimator"]))
+    settings = (text for key, text in stated.items() if key not in (*_MODEL_KEYS, "corpus"))
+    return any(map(_RELEVANCE.search, settings)) or path.parent.name == "r-lens"
