@@ -30,6 +30,7 @@ Model = Annotated[
     str, typer.Argument(help="A Hub id, a model's folder, a RECIPE.toml or a bundle's lens-manifest.json.")
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit; it is pinned to a commit.")]
+Base = Annotated[str | None, typer.Option(help="For an adapter: its base model, in place of the one that it names.")]
 BaseRevision = Annotated[str | None, typer.Option(help="For an adapter: its base model's revision.")]
 AddBos = Annotated[
     bool | None,
@@ -74,12 +75,13 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Option(help="The bundle's folder.")],
     revision: Revision = None,
+    base: Base = None,
     base_revision: BaseRevision = None,
     lens: Annotated[
         list[str] | None,
         typer.Option(
             metavar="[NAME=]SOURCE",
-            help="Instead of a fit: a lens folder, a .pt, owner/repo@revision/path or neuronpedia; repeatable.",
+            help="Instead of a fit: a file, a folder, owner/repo@revision/path, neuronpedia or tuned-lens; repeatable.",
         ),
     ] = None,
     allow_other_model: AllowOtherModel = None,
@@ -118,6 +120,7 @@ def fit(
     model: Model,
     out: Annotated[Path, typer.Option(help="The lens folder. A fit that is already there is resumed or extended.")],
     revision: Revision = None,
+    base: Base = None,
     base_revision: BaseRevision = None,
     add_bos: AddBos = None,
     corpus: Corpus = None,

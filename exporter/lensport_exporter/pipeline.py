@@ -247,7 +247,7 @@ def _require_replaceable(out: Path) -> None:
 
 
 def _pin(recipe: Recipe) -> Source:
-    return pin(recipe.model, recipe.revision, recipe.base_revision)
+    return pin(recipe.model, recipe.revision, recipe.base, recipe.base_revision)
 
 
 def _set_threads(threads: int | None) -> None:
@@ -267,6 +267,7 @@ def _recorded(recipe: Recipe, loaded: LoadedModel, lens: str | None, fit: FitSet
         recipe,
         model=source.name,
         revision=source.revision,
+        base=source.base.name if source.base and recipe.base else None,
         base_revision=source.base and source.base.revision,
         add_bos=loaded.text.prompter.rules.added_bos_id is not None,
         lens=lens,

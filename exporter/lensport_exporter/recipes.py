@@ -40,7 +40,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     fit = content.setdefault("fit", {})
     if not isinstance(fit, dict):
         raise LensportError(f"{path}: `fit` must be a table")
-    for table, keys in ((content, ("model", "lens", "other_lenses")), (fit, ("corpus", "tune_on"))):
+    for table, keys in ((content, ("model", "base", "lens", "other_lenses")), (fit, ("corpus", "tune_on"))):
         table |= {key: _beside(path, table[key]) for key in keys if key in table}
     return content
 

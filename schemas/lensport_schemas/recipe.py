@@ -45,11 +45,13 @@ class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """With a `lens`, nothing is fitted. It and `other_lenses` are written `NAME=SOURCE`, or just `SOURCE`.
 
-    `base_revision` is for an adapter's base model. `add_bos` None follows the first lens.
+    `base` replaces the base model that an adapter names, and `base_revision` pins either. `add_bos` None follows the
+    first lens.
     """
 
     model: str
     revision: str | None = None
+    base: str | None = None
     base_revision: str | None = None
     dtype: Precision = "float32"
     quantize: Quantization | None = None

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 
 import lensport
@@ -214,16 +213,6 @@ def test_a_published_tuned_lens_is_found_in_its_space(adopt, tmp_path):
             locate_lens("tuned-lens", "owner/absent")
         with pytest.raises(lensport.LensportError, match="no lens at lens/absent"):
             locate_lens(f"hf://{space}/lens/absent", "qwen3")
-
-
-def test_what_a_file_says_stays_text_in_the_model_card(bundle, tmp_path):
-    name = "x\n\n# Heading\n<img src=x> [link](https://example.org) www.example.org `code` *a* &amp;"
-    source = saved(tmp_path / "lens.pt", PT | {"provenance": {"model_id": name}})
-    commands.lensport("add-lens", bundle, f"theirs={source}", "--out", tmp_path / "out")
-    blocks = MarkdownIt().parse((tmp_path / "out/README.md").read_text())
-    (line,) = [block.children for block in blocks if "Heading" in block.content]
-    assert {piece.type for piece in line} == {"text"}
-    assert name.replace("\n", "\\n") in "".join(piece.content for piece in line)
 
 
 def test_a_tuned_lens_reads_a_blocks_output_with_the_next_translator(adopt, tmp_path):

@@ -10,18 +10,20 @@ from lensport_exporter.model.structure import ModelStructure, inspect_model
 from lensport_exporter.model.tokenizer import Text, load_text
 from lensport_exporter.model.weights import load_model
 from lensport_schemas.recipe import FitPrecision, Precision
+from lensport_schemas.reports import Check
 
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
-    """`notes` name whatever the checkpoint holds and the model does not."""
+    """`notes` name the files that were not loaded, and `checks` are those that the loading passed."""
 
     source: Source
     text: Text
     structure: ModelStructure
     notes: list[str]
+    checks: list[Check]
 
 
 def load_pinned(
@@ -33,9 +35,9 @@ def load_pinned(
     stored: Precision = "float32",
 ) -> LoadedModel:
     """`stored` is the dtype of the bundle that it is loaded for."""
-    model, unused = load_model(source, compute, stored, device)
-    notes = [*source.notes, *(source.base.notes if source.base else []), *unused]
+    model, checks = load_model(source, compute, stored, device)
+    notes = [*source.notes, *(source.base.notes if source.base else [])]
     for sentence in notes:
         note(f"Warning: {sentence}")
     text = load_text(source, model, add_bos=add_bos)
-    return LoadedModel(source, text, inspect_model(model, text.prompter.rules.embedding_rows), notes)
+    return LoadedModel(source, text, inspect_model(model, text.prompter.rules.embedding_rows), notes, checks)

@@ -51,6 +51,10 @@ class Source:
         return (self.base or self).files[CONFIG]
 
     @property
+    def has_tokenizer(self) -> bool:
+        return bool({"tokenizer.json", "tokenizer.model", "vocab.json"} & set(self.files))
+
+    @property
     def license(self) -> Any:
         return license_in(self.folder) or (self.base and self.base.license)
 
@@ -72,13 +76,16 @@ def license_in(folder: Path) -> Any:
         return None
 
 
-def pin(model: str, revision: str | None, base_revision: str | None = None) -> Source:
-    """Fetch and fingerprint a model, or an adapter and its base. A folder's revision is a hash of its files."""
+def pin(model: str, revision: str | None, base_model: str | None = None, base_revision: str | None = None) -> Source:
+    """Fetch and fingerprint a model, or an adapter and its base. A folder's revision is a hash of its files.
+
+    `base_model` replaces the base that an adapter names.
+    """
     commit = None if Path(model).is_dir() else hub.resolve_commit(model, revision)
     # Not resolved, so that a link keeps the name that the user gave it.
     given = Path(os.path.abspath(model))  # noqa: PTH100
     folder = given if commit is None else _download(model, commit, [*_SMALL_FILES, "README.md"])
-    base = _base_of(folder, model, base_revision, local=commit is None)
+    base = _base_of(folder, model, base_model, base_revision, local=commit is None)
     weights = [ADAPTER_WEIGHTS] if base else _weight_files(folder, model, commit)
     if commit is not None:
         _download(model, commit, weights)
@@ -113,23 +120,28 @@ def _download(repo: str, commit: str, patterns: list[str]) -> Path:
         )
 
 
-def _base_of(folder: Path, model: str, revision: str | None, *, local: bool) -> Source | None:
+def _base_of(folder: Path, model: str, given: str | None, revision: str | None, *, local: bool) -> Source | None:
     if not (folder / ADAPTER_CONFIG).is_file():
-        if revision is not None:
-            raise LensportError(f"{model} is no adapter, so it has no --base-revision")
+        if given is not None or revision is not None:
+            raise LensportError(f"{model} is no adapter, so it takes no --base or --base-revision")
         return None
     config = read_json(folder / ADAPTER_CONFIG)
-    name = config.get("base_model_name_or_path")
+    name = given or config.get("base_model_name_or_path")
     if not isinstance(name, str) or not name:
-        raise LensportError(f"the adapter {model} names no base model; set base_model_name_or_path in {ADAPTER_CONFIG}")
-    if not local and Path(name).exists():
-        raise LensportError(f"the adapter {model} names {brief(name)} as its base, which is a folder on this machine")
+        raise LensportError(f"the adapter {model} names no base model; name one with --base")
+    if not given and not local and Path(name).exists():
+        raise LensportError(
+            f"the adapter {model} names {brief(name)} as its base, which is a folder on this machine; "
+            "if that is the one, confirm it with --base"
+        )
     if Path(name).resolve() == folder.resolve():
         raise LensportError(f"{model} holds both a model and an adapter for it; move the adapter to its own folder")
+    named_revision = None if given or Path(name).is_dir() else config.get("revision")
     try:
-        base = pin(name, revision or (None if Path(name).is_dir() else config.get("revision")))
+        base = pin(name, revision or named_revision)
     except (LensportError, RecursionError) as error:
-        raise LensportError(f"the base of the adapter {model}: {first_line(error)}") from error
+        remedy = "" if given else ". To merge it into another model, pass --base MODEL"
+        raise LensportError(f"the base {brief(name)} of the adapter {model}: {first_line(error)}{remedy}") from error
     if base.base is not None:
         raise LensportError(f"the base of the adapter {model} is an adapter too; merge that one first")
     return base

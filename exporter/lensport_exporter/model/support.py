@@ -1,5 +1,6 @@
 """What a model's config alone rules out, so that it is refused before gigabytes of weights are fetched."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import torch
 import transformers
 from torch import nn
 
-from lensport.errors import brief, first_line
+from lensport.errors import first_line
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.experts import as_experts, is_experts
 from lensport_exporter.layers.recurrent import CONVOLVE, DELTA_RULE
+from lensport_exporter.model.fp8 import declared_blocks
 
-_WIDENED_METHODS = ("fp8", "mxfp4")
+_MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def check_config(folder: Path, settings: dict[str, Any]) -> None:
@@ -26,17 +28,17 @@ def check_config(folder: Path, settings: dict[str, Any]) -> None:
         raise UnsupportedModel(f"{kind} is an encoder-decoder, and a lens reads a decoder-only model")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        quantization = quantization_of(folder, config)
+        if quantization and quantization.get("quant_method") != "mxfp4":
+            declared_blocks(quantization)
         with torch.device("meta"):
             model = auto_class(config).from_config(config, trust_remote_code=False)
+    except UnsupportedModel:
+        raise
     except Exception as error:  # transformers has no common type for a config that it can't use.
         raise UnsupportedModel(
             f"transformers can't build it as a causal language model: {first_line(error)}"
         ) from error
-    if (quantization := quantization_of(config)) and quantization.get("quant_method") not in _WIDENED_METHODS:
-        method = brief(quantization.get("quant_method", "bitsandbytes"))
-        raise UnsupportedModel(
-            f"its weights are quantized by {method}, not FP8 or MXFP4; export the original checkpoint"
-        )
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
     check_layers(list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[])))
 
@@ -64,6 +66,11 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def quantization_of(config: Any) -> dict[str, Any] | None:
+def quantization_of(folder: Path, config: Any) -> dict[str, Any] | None:
+    """The model's `quantization_config`. ModelOpt may write its own to a file beside the config, and only there."""
     found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    return next(filter(None, found), None)
+    settings: dict[str, Any] | None = next(filter(None, found), None)
+    if (settings is None or "quant_method" not in settings) and (folder / _MODELOPT_CONFIG).is_file():
+        beside = json.loads((folder / _MODELOPT_CONFIG).read_bytes())
+        return {**beside.get("quantization", beside), "quant_method": "modelopt"}
+    return settings

@@ -29,7 +29,7 @@ class Text:
 
 def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
     """An adapter's own tokenizer is used if it has one. `add_bos` does nothing where there is no BOS."""
-    if source.base is not None and not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(source.files):
+    if source.base is not None and not source.has_tokenizer:
         source = source.base
     try:
         with source.hashed_files() as folder:

@@ -1,17 +1,12 @@
 """A checkpoint as a PyTorch model: from its hashed safetensors files alone, and with no remote code."""
 
-import math
-import re
-import warnings
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import safetensors
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from lensport.errors import LensportError, first_line
 from lensport_exporter import overrides
@@ -19,85 +14,133 @@ from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.experts import is_experts
 from lensport_exporter.layers.linear import as_linear
 from lensport_exporter.layers.widening import Widened
+from lensport_exporter.model import fp8
+from lensport_exporter.model.adapter import adapter_parity, merge_adapter, was_trained_on_wrapper
 from lensport_exporter.model.placement import place
-from lensport_exporter.model.source import ADAPTER_WEIGHTS, Source
+from lensport_exporter.model.source import Source, read_json
 from lensport_exporter.model.support import auto_class, quantization_of
+from lensport_exporter.model.tensors import read_tensors, require_accounted
 from lensport_schemas.recipe import FitPrecision, Precision
+from lensport_schemas.reports import Check
 
-# A checkpoint's parts for images, sound and speculative decoding, which no lens reads.
-_NOT_TEXT = re.compile(r"(^|\.)(visual|vision\w*|audio\w*|multi_modal_projector|mtp)\.")
+_GENERATION_CONFIG = "generation_config.json"
 
 
-def load_model(source: Source, compute: FitPrecision, stored: Precision, device: torch.device) -> tuple[Any, list[str]]:
-    """In evaluation mode, frozen and with plain attention, and a note on any tensors that were left out.
+def load_model(
+    source: Source, compute: FitPrecision, stored: Precision, device: torch.device
+) -> tuple[Any, list[Check]]:
+    """The model in evaluation mode, frozen and with plain attention, and the checks that its loading passed.
 
     Large matrices stay in the checkpoint's own memory map. Those that must be worked out, from FP8 or an adapter, are
     held in 16 bits unless the bundle is `stored` in float32.
     """
-    model, unused = _load_checkpoint(
-        source.base or source, getattr(torch, compute), stored == "float32", source.base is not None
-    )
-    if source.base is not None:
-        model = _merged(model, source)
+    dtype, exact, checkpoint = getattr(torch, compute), stored == "float32", source.base or source
+    checks: list[Check] = []
+    if source.base is None:
+        model = _load_checkpoint(source, dtype, exact=exact)
+    else:
+        model, checks = _load_adapted(source.base, source, dtype, exact=exact)
+    if _GENERATION_CONFIG in checkpoint.files:
+        model.generation_config.eos_token_id = read_json(checkpoint.folder / _GENERATION_CONFIG).get("eos_token_id")
     for name, weight in model.named_parameters():
         if weight.numel() and not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
             raise UnsupportedModel(f"its tensor {name} holds a NaN or an infinity")
     model = place(model.eval().requires_grad_(False), device)
     if compute == "float32":
         _widen(model)
-    notes = (
-        [f"The model's config leaves {len(unused)} of its tensors unused, {unused[0]} among them."] if unused else []
-    )
-    return model, notes
+    return model, checks
 
 
-def _load_checkpoint(source: Source, dtype: torch.dtype, exact: bool, adapted: bool) -> tuple[Any, list[str]]:
+def _load_adapted(base: Source, adapter: Source, dtype: torch.dtype, *, exact: bool) -> tuple[Any, list[Check]]:
+    """An adapter is merged into the class that it was trained on, which may be a multimodal wrapper."""
+    wrapper = was_trained_on_wrapper(adapter)
+    model, probe = merge_adapter(_load_checkpoint(base, dtype, exact=exact, adapted=True, wrapper=wrapper), adapter)
+    if type(model) is not _model_class(model.config, wrapper=False):
+        tensors = model.state_dict()
+        with _keeping_16_bits(tensors):
+            model, report = _build(model.config, tensors, dtype, wrapper=False)
+        require_accounted(model, tensors, report, fp8=False)
+    return model, [adapter_parity(model, probe, adapter)]
+
+
+def _load_checkpoint(
+    source: Source, dtype: torch.dtype, *, exact: bool, adapted: bool = False, wrapper: bool = False
+) -> Any:
     try:
         with source.hashed_files() as folder:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            if quantization := quantization_of(config):
-                quantization["dequantize"] = True
-            worked_out = adapted or (quantization or {}).get("quant_method") == "fp8"
-            with nullcontext() if dtype != torch.float32 or (exact and worked_out) else _keeping_16_bits(source):
-                model, report = auto_class(config).from_pretrained(
-                    folder,
-                    config=config,
-                    dtype=dtype,
-                    attn_implementation="eager",
-                    experts_implementation="eager",
-                    use_safetensors=True,
-                    trust_remote_code=False,
-                    output_loading_info=True,
-                )
+            quantization = quantization_of(folder, config)
+        tensors = read_tensors(source)
+        weights = _dequantized(tensors, config, quantization)
+        scaled = any(isinstance(weight, fp8.ScaledWeight) for weight in weights.values())
+        with nullcontext() if dtype != torch.float32 or (exact and (adapted or scaled)) else _keeping_16_bits(tensors):
+            model, report = _build(config, weights, dtype, wrapper=wrapper)
+    except LensportError:
+        raise
     except Exception as error:  # transformers has no common type for a checkpoint that it can't read.
         raise UnsupportedModel(f"transformers can't load it as a causal language model: {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise UnsupportedModel(f"its checkpoint lacks {len(missing)} tensors, {missing[0]} among them")
-    return model, sorted(name for name in report["unexpected_keys"] if not _NOT_TEXT.search(name))
+    require_accounted(model, tensors, report, fp8=scaled or quantization is not None)
+    return model
+
+
+def _dequantized(tensors: dict[str, Tensor], config: Any, quantization: dict[str, Any] | None) -> Mapping[str, Any]:
+    """The tensors to give transformers. It widens MXFP4 itself, and `config` is changed to hide FP8 from it."""
+    if quantization and quantization.get("quant_method") == "mxfp4":
+        config.quantization_config = quantization | {"dequantize": True}
+        return tensors
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return fp8.with_scales_applied(tensors, quantization)
+
+
+def _model_class(config: Any, *, wrapper: bool) -> Any:
+    """With `wrapper`, a multimodal model's whole class, even where its text model has a class of its own."""
+    multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if auto_class(config) is transformers.AutoModelForImageTextToText or (wrapper and type(config) in multimodal):
+        return multimodal[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _build(config: Any, weights: Mapping[str, Any], dtype: torch.dtype, *, wrapper: bool) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the tensors that it lacked or passed over."""
+    model_class, text = _model_class(config, wrapper=wrapper), config.get_text_config()
+    if text is not config and model_class.config_class is type(text):
+        if hasattr(config, "quantization_config"):
+            text.quantization_config = config.quantization_config
+        config = text
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=dict(weights),
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        # They are refused afterwards, by name.
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    return model, report
 
 
 @contextmanager
-def _keeping_16_bits(source: Source) -> Iterator[None]:
+def _keeping_16_bits(tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """transformers loads a tensor at the dtype of its empty parameter, so the large matrices get the checkpoint's.
 
     A matrix is left in float32 if the checkpoint has any of its size in float32, as some have their routers.
     """
-    sizes: dict[str, list[int]] = defaultdict(list)
-    for name in (name for name in source.files if name.endswith(".safetensors")):
-        with safetensors.safe_open(source.folder / name, "pt") as file:
-            for tensor in (file.get_slice(key) for key in file.keys() if "scale" not in key):  # noqa: SIM118
-                if len(tensor.get_shape()) > 1:
-                    sizes[tensor.get_dtype()].append(math.prod(tensor.get_shape()))
-    mostly_wide = sum(sizes["F32"]) > 0.05 * sum(map(sum, sizes.values()))
-    narrow = torch.float16 if sizes["F16"] else torch.bfloat16
+    matrices = [tensor for name, tensor in tensors.items() if tensor.ndim > 1 and "scale" not in name]
+    dtypes = {matrix.dtype for matrix in matrices}
+    wide_sizes = [matrix.numel() for matrix in matrices if matrix.dtype == torch.float32]
+    mostly_wide = sum(wide_sizes) > 0.05 * sum(matrix.numel() for matrix in matrices)
+    narrow = torch.float16 if torch.float16 in dtypes else torch.bfloat16
     post_init = transformers.PreTrainedModel.post_init
 
     def narrowing(model: Any) -> None:
         post_init(model)
-        for weight in (weight for weight in _matrices(model) if weight.numel() not in sizes["F32"]):
+        for weight in (weight for weight in _matrices(model) if weight.numel() not in wide_sizes):
             weight.data = weight.data.to(narrow)
 
-    mixed = mostly_wide or (sizes["F16"] and sizes["BF16"])
+    mixed = mostly_wide or {torch.float16, torch.bfloat16} <= dtypes
     with nullcontext() if mixed else overrides.attribute(transformers.PreTrainedModel, "post_init", narrowing):
         yield
 
@@ -118,24 +161,3 @@ def _widen(model: nn.Module) -> None:
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, wide.get(weight, weight))
-
-
-def _merged(model: Any, adapter: Source) -> Any:
-    """peft passes over tensors that fit no layer, and fills in those that are missing. Here either is refused."""
-    import peft
-
-    try:
-        with adapter.hashed_files() as folder, warnings.catch_warnings(action="ignore"):
-            config = peft.PeftConfig.from_pretrained(str(folder))
-            if config.is_prompt_learning:
-                raise ValueError("it adds tokens to the prompt, and changes no weight")
-            adapted = peft.get_peft_model(model, config)
-            report = peft.set_peft_model_state_dict(adapted, peft.load_peft_weights(str(folder), device="cpu"))
-            missing = [name for name in report.missing_keys if ".default" in name and "modules_to_save" not in name]
-            if strays := [*report.unexpected_keys, *missing]:
-                raise ValueError(
-                    f"{ADAPTER_WEIGHTS} and the base's layers differ in {len(strays)} tensors: {strays[0]}"
-                )
-            return adapted.merge_and_unload(safe_merge=True)
-    except Exception as error:  # Nor has peft.
-        raise LensportError(f"the adapter {adapter.name} can't be merged into its base: {first_line(error)}") from error

@@ -46,6 +46,7 @@ class Validator:
         """Also writes the report and the golden values into the bundle's folder."""
         loaded, reference, stage = self._loaded, self.reference, stage_notes("Validating")
         checks = [text.tokenizer_parity(loaded, bundle.prompter), text.chat_parity(loaded, bundle.prompter)]
+        checks += loaded.checks
         noise = measure_noise(loaded, lens, reference)
         stage("computing the golden values")
         golden = Golden(
