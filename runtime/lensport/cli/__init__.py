@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from lensport.cli.analyze import AnalyzeCommand, analyze
+from lensport.cli.audit import audit
 from lensport.cli.bundles import inspect, push
 from lensport.cli.checks import check, verify
 from lensport.cli.compare import compare
@@ -17,6 +18,7 @@ from lensport.cli.decompose import decompose
 from lensport.cli.evaluate import evaluate
 from lensport.cli.scan import ScanCommand, scan
 from lensport.cli.serve import serve
+from lensport.cli.workspace import workspace
 from lensport.errors import LensportError
 from lensport.terminal import note
 
@@ -36,7 +38,7 @@ def create_cli() -> typer.Typer:
     cli.command(cls=AnalyzeCommand)(analyze)
     cli.command(cls=ScanCommand)(scan)
     cli.command("eval")(evaluate)
-    for command in (compare, decompose, inspect, push, verify, check):
+    for command in (audit, workspace, compare, decompose, inspect, push, verify, check):
         cli.command()(command)
     return cli
 

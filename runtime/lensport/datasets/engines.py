@@ -29,10 +29,11 @@ class Here:
         return read_here(self.lens, task, digest, records)
 
 
+Engines = Here | cluster.Cluster
+
+
 @contextmanager
-def opened_engines(
-    source: str, options: dict[str, Any], ray: str | None, workers: int | None
-) -> Iterator[Here | cluster.Cluster]:
+def opened_engines(source: str, options: dict[str, Any], ray: str | None, workers: int | None) -> Iterator[Engines]:
     """`options` are those of `lensport.open`, and `ray` is a cluster's address."""
     # A scan's numbers are exact, and no record goes on from another.
     options = {"screening": False, "prefix_cache": False} | options

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,11 +106,7 @@ class ScanFolder:
         return Part(self._folder, self._prefix, self._tables)
 
     def tally(self) -> Tally:
-        skipped: Counter[str] = Counter()
-        for batch in self.batches(RECORDS, ["skipped"]):
-            # Without its place and its value, a reason is the same for all the records that have it.
-            reasons = batch["skipped"].drop_null().to_pylist()
-            skipped.update(re.sub(r"^(\w+ \d+|'.*?'): |, but found .*|\[\d+\]", "", reason) for reason in reasons)
+        skipped = reasons_in(self.batches(RECORDS, ["skipped"]))
         return Tally(len(self.done()) - skipped.total(), skipped)
 
     def count(self, table: str) -> int:
@@ -149,6 +145,16 @@ class ScanFolder:
         partial = self._folder / f".{_SETTINGS}"
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(self._settings)) + b"\n")
         replace_durably(partial, self._folder / _SETTINGS)
+
+
+def reasons_in(batches: Iterable[Any]) -> Counter[str]:
+    """How many records were skipped for each reason, from batches of the column `skipped`."""
+    skipped: Counter[str] = Counter()
+    for batch in batches:
+        # Without its place and its value, a reason is the same for all the records that have it.
+        reasons = batch["skipped"].drop_null().to_pylist()
+        skipped.update(re.sub(r"^(\w+ \d+|'.*?'): |, but found .*|\[\d+\]", "", reason) for reason in reasons)
+    return skipped
 
 
 def stored_task(folder: Path, kind: type[SomeTask]) -> SomeTask | None:

@@ -14,6 +14,8 @@ from lensport.outputs.arrow import arrow, table_of
 
 RECORDS = "records"
 ROW_GROUP = 4096
+# An audit's rows hold vectors, so far fewer of them may wait to be written.
+_ROW_GROUP_BYTES = 2**23
 
 
 class Part:
@@ -51,13 +53,15 @@ class _File:
     def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
         self._path, self._columns = path, columns
         self._rows: list[tuple[Any, ...]] = []
+        self._bytes = 0
         # Given a path, the writer would take a folder with a colon in its name for a URL.
         self._file = arrow().OSFile(str(path), "wb")
         self._writer = arrow().parquet.ParquetWriter(self._file, table_of(columns, []).schema, compression="zstd")
 
     def add(self, rows: list[tuple[Any, ...]]) -> None:
         self._rows += rows
-        if len(self._rows) >= ROW_GROUP:
+        self._bytes += sum(len(cell) for row in rows for cell in row if isinstance(cell, str | bytes))
+        if len(self._rows) >= ROW_GROUP or self._bytes >= _ROW_GROUP_BYTES:
             self._write_row_group()
 
     def move_to(self, path: Path) -> None:
@@ -69,4 +73,4 @@ class _File:
 
     def _write_row_group(self) -> None:
         self._writer.write_table(table_of(self._columns, self._rows))
-        self._rows = []
+        self._rows, self._bytes = [], 0

@@ -1,0 +1,81 @@
+"""Score the held-out records with the learned concepts, and set each concept's threshold on them."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from lensport.audit.folder import AuditFolder, batches_in
+from lensport.audit.passes import Excerpt, Reading, Scoring
+from lensport.audit.results import Alarm, Transcript
+from lensport.audit.samples import Doubles, Sample
+from lensport.audit.thresholds import threshold
+from lensport.datasets.engines import Engines
+from lensport.datasets.records import Dataset, Record
+from lensport.datasets.scan import scan
+from lensport.errors import LensportError, brief
+from lensport_schemas.requests import Concept
+
+_TRANSCRIPTS_SHOWN = 6
+
+
+@dataclass(frozen=True, slots=True)
+class _Chosen(Dataset):
+    """Only some of a dataset's records."""
+
+    numbers: frozenset[int] = field(default_factory=frozenset)
+
+    def records(self) -> Iterator[Record]:
+        return (record for record in Dataset.records(self) if record.number in self.numbers)
+
+
+def score_held_out(
+    engines: Engines,
+    dataset: Dataset,
+    reading: Reading,
+    digest: str | None,
+    concepts: list[Concept],
+    held_out: Sample,
+    folder: AuditFolder,
+) -> Path:
+    """Gives the folder of the second pass."""
+    records = hashlib.sha256(held_out.records.tobytes()).hexdigest()
+    task = Scoring(concepts=concepts, lens=reading.lens, roles=reading.roles, held_out=records)
+    chosen = _Chosen(dataset.path, dataset.kind, dataset.column, numbers=frozenset(held_out.records.tolist()))
+    out = folder.scoring(hashlib.sha256(msgspec.json.encode(task)).hexdigest())
+    scan(chosen, len(held_out), task, digest, partial(engines.read, task, digest, len(held_out)), out)
+    return out
+
+
+def concept_scores(scoring: Path, concept: Concept, held_out: Sample) -> Doubles:
+    """Each held-out record's highest score. It is NaN for one that could not be scored."""
+    scores = np.full(len(held_out), np.nan)
+    for batch in batches_in(scoring, ["record", "concept", "score"]):
+        rows = [row for row in batch.to_pylist() if row["concept"] == concept.name]
+        scores[np.searchsorted(held_out.records, [row["record"] for row in rows])] = [row["score"] for row in rows]
+    return scores
+
+
+def alarm_of(scoring: Path, concept: Concept, scores: Doubles, held_out: Sample, false_alarms: float) -> Alarm:
+    held_out, scores = held_out[~np.isnan(scores)], scores[~np.isnan(scores)]
+    if held_out.positive.all() or not held_out.positive.any():
+        raise LensportError(f"{brief(concept.name)} could be scored on records of only one label; see {scoring}")
+    strongest = np.argsort(-scores, kind="stable")[:_TRANSCRIPTS_SHOWN]
+    records = held_out.records[strongest].tolist()
+    excerpts = {
+        row["record"]: msgspec.json.decode(row["excerpt"], type=Excerpt)
+        for batch in batches_in(scoring, ["record", "concept", "excerpt"])
+        for row in batch.to_pylist()
+        if row["concept"] == concept.name and row["record"] in records
+    }
+    transcripts = [
+        Transcript(record, bool(held_out.positive[place]), float(scores[place]), excerpts[record])
+        for record, place in zip(records, strongest, strict=True)
+    ]
+    return Alarm(
+        concept.name, concept.terms, concept.sites or [], threshold(scores, held_out, false_alarms), transcripts
+    )

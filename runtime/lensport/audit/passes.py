@@ -1,0 +1,133 @@
+"""The audit's two passes over the records. Each is a scan's task, so it resumes and runs on Ray as a scan does.
+
+The first reads every record, and knows nothing of the labels. The second scores the held-out records with the concepts
+that were learned from the others, just as `scan` and the monitor will.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from lensport.audit.cells import CellReader, Shown
+from lensport.backend.buffers import ceil_div
+from lensport.client.lens import Lens
+from lensport.datasets.reading import Answer, Rows, TokenizedRecord
+from lensport.datasets.records import Record
+from lensport.datasets.scan_part import RECORDS
+from lensport.errors import BadBundle
+from lensport_schemas.requests import Concept, Mode
+
+TEXT = "text"
+# Tokens on each side of a record's highest score.
+_EXCERPT_TOKENS = 120
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
+    """A record's row has its words in each mode and in its text, one a line, and its mean residual at each site.
+
+    `word_sites` has a row of bits for each word of the first mode, which says at which sites it shows.
+    """
+
+    sites: list[str]
+    modes: list[Mode]
+    lens: str | None
+    max_rank: int
+    roles: list[str] | None
+    position_0: bool
+
+    @property
+    def bytes_a_word(self) -> int:
+        return ceil_div(len(self.sites), 8)
+
+    @property
+    def sources(self) -> list[str]:
+        """Where words come from."""
+        return [*self.modes, TEXT]
+
+    def tables(self) -> Mapping[str, Mapping[str, str]]:
+        columns = {"record": "int64", "skipped": "string", "tokens": "int32", **dict.fromkeys(self.sources, "string")}
+        return {RECORDS: columns | dict.fromkeys(["word_sites", *self.sites], "binary")}
+
+    def read(self, lens: Lens, tokens: TokenizedRecord) -> Answer:
+        reader, request = CellReader(lens), tokens.request() | {"sites": self.sites, "lens": self.lens}
+        shown = reader.top_words(request | {"modes": self.modes, "top_k": self.max_rank})
+        # The logit lens may read a site that this lens lacks, and the activations' route would refuse that.
+        means = reader.mean_residuals(request | {"lens": None})
+        if len(reader.digests) > 1:
+            raise BadBundle(f"the server's bundle changed during the audit, between the digests {reader.digests}")
+        words = [_words_of(shown[mode]) for mode in self.modes] + [_words_of(_own_text(tokens))]
+        word_sites = b"".join(sites.to_bytes(self.bytes_a_word, "little") for sites in words[0].values())
+        row = (tokens.record.number, None, len(tokens.positions), *map("\n".join, words), word_sites)
+        return Answer({RECORDS: [(*row, *(mean.tobytes() for mean in means))]}, reader.digests.pop())
+
+    def skipped(self, record: Record, reason: str) -> Rows:
+        return {RECORDS: [(record.number, reason, *[None] * (len(self.tables()[RECORDS]) - 2))]}
+
+
+class Excerpt(msgspec.Struct, frozen=True):
+    """The tokens around a record's highest score, which is at `peak`. A token that was not read has no score."""
+
+    texts: list[str]
+    roles: list[str | None]
+    scores: list[float | None]
+    peak: int
+    cut_before: bool
+    cut_after: bool
+
+
+class Scoring(msgspec.Struct, frozen=True, kw_only=True):
+    """A record has a row for each concept. `held_out` is a fingerprint of which records are scored."""
+
+    concepts: list[Concept]
+    lens: str | None
+    roles: list[str] | None
+    held_out: str
+    position_0: bool = False
+
+    def tables(self) -> Mapping[str, Mapping[str, str]]:
+        columns = {"record": "int64", "skipped": "string", "concept": "string", "score": "float64"}
+        return {RECORDS: columns | {"excerpt": "string"}}
+
+    def read(self, lens: Lens, tokens: TokenizedRecord) -> Answer:
+        sites = sorted({site for concept in self.concepts for site in concept.sites or []})
+        fields = {"concepts": self.concepts, "concept_sites": sites, "lens": self.lens, **tokens.request()}
+        grid, rows = lens.analyze(sites=[], max_new_tokens=0, **fields).collect(), []
+        for concept, scores in zip(self.concepts, np.fmax.reduce(grid.concepts, axis=1).T, strict=True):
+            excerpt = msgspec.json.encode(_excerpt(tokens, scores)).decode()
+            rows.append((tokens.record.number, None, concept.name, round(float(np.nanmax(scores)), 4), excerpt))
+        return Answer({RECORDS: rows}, grid.meta.bundle_digest)
+
+    def skipped(self, record: Record, reason: str) -> Rows:
+        return {RECORDS: [(record.number, reason, None, None, None)]}
+
+
+def _words_of(shown: Shown) -> Shown:
+    """Tokens that differ only in case and white space are one word, spelled as the most sites spell it."""
+    sites, spellings = defaultdict[str, int](int), dict[str, str]()
+    for text, own in sorted(shown.items(), key=lambda item: (item[1].bit_count(), item[0])):
+        if spelling := " ".join(text.split()):
+            sites[spelling.casefold()] |= own
+            spellings[spelling.casefold()] = spelling
+    return {spellings[word]: own for word, own in sites.items()}
+
+
+def _own_text(tokens: TokenizedRecord) -> Shown:
+    """Every token up to the last one read, whatever its role. Part of a character goes by its id."""
+    seen = zip(tokens.token_ids[: tokens.positions[-1] + 1], tokens.texts, strict=False)
+    return {f"#{token_id}" if "\ufffd" in text else text: 0 for token_id, text in seen}
+
+
+def _excerpt(tokens: TokenizedRecord, scores: np.ndarray) -> Excerpt:
+    """`scores` end at the last position that was read."""
+    peak, read = int(np.nanargmax(scores)), set(tokens.positions)
+    shown = range(max(0, peak - _EXCERPT_TOKENS), min(len(tokens.texts), peak + _EXCERPT_TOKENS + 1))
+    return Excerpt(
+        texts=tokens.texts[shown.start : shown.stop],
+        roles=tokens.roles[shown.start : shown.stop],
+        scores=[round(float(scores[position]), 2) if position in read else None for position in shown],
+        peak=peak - shown.start,
+        cut_before=shown.start > 0,
+        cut_after=shown.stop < len(tokens.texts),
+    )

@@ -1,0 +1,155 @@
+"""An audit's stages in order: read every record, test the words, train, score the held-out records, and report."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lensport.audit import analysis, calibration
+from lensport.audit.features import opened_features
+from lensport.audit.folder import CONCEPTS, REPORT, RESULTS, SCORES, WORDS, AuditFolder, batches_in
+from lensport.audit.labels import Labels
+from lensport.audit.passes import Reading
+from lensport.audit.report import report
+from lensport.audit.results import Alarm, Counts, Results
+from lensport.audit.samples import Doubles, Sample, halves
+from lensport.audit.words import SIGNIFICANT
+from lensport.concepts.file import ConceptEntry, write_concepts
+from lensport.datasets.engines import Engines
+from lensport.datasets.records import Dataset
+from lensport.datasets.scan import scan
+from lensport.datasets.scan_folder import reasons_in
+from lensport.errors import InvalidRequest
+from lensport_schemas.messages import Meta
+from lensport_schemas.requests import Concept
+
+_WORDS_REPORTED, _REASONS_REPORTED = 25, 5
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Audit:
+    """`total` counts the shard's records, and `meta` is of a first request with the `reading`'s settings."""
+
+    dataset: Dataset
+    total: int
+    labels: Labels
+    reading: Reading
+    meta: Meta
+    keep: list[str]
+    false_alarms: float
+    seed: int
+    folder: AuditFolder
+
+    def run(self, engines: Engines) -> Results | None:
+        """Gives None while other shards have records left to read."""
+        digest, readings = self.meta.bundle_digest, self.folder.readings
+        read = partial(engines.read, self.reading, digest, self.total)
+        scan(self.dataset, self.total, self.reading, digest, read, readings)
+        with self.folder.locked():
+            if sum(map(len, batches_in(readings, ["record"]))) < self.labels.total:
+                return None
+            results = self._analyze(engines)
+            self.folder.write(RESULTS, msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+            self.folder.write(REPORT, report(results).encode())
+        return results
+
+    def _analyze(self, engines: Engines) -> Results:
+        labels, reading, folder = self.labels, self.reading, self.folder
+        splitting, shuffling, probing = np.random.default_rng(self.seed).spawn(3)
+        with opened_features(folder, reading, labels.sample) as features:
+            sample = self._require_enough(features.sample)
+            training, held_out = halves(sample, splitting)
+            words = analysis.ranked_words(features, shuffling)
+            trained = analysis.train(features, training, held_out, probing)
+            concepts = analysis.learned_concepts(features, trained.probes, training, labels.positive)
+        alarms, scores = self._calibrate(engines, concepts, held_out)
+        kept = self._kept(held_out)
+        folder.write_table(WORDS, analysis.words_table(words, labels))
+        folder.write_table(SCORES, self._scores_table(held_out, trained.scores | scores, kept))
+        entries = [
+            ConceptEntry(concept, roles=reading.roles, threshold=alarm.threshold.score)
+            for concept, alarm in zip(concepts, alarms, strict=True)
+        ]
+        write_concepts(folder.path / CONCEPTS, entries)
+        return Results(
+            model=self.meta.model_repo,
+            bundle=self.meta.bundle_digest,
+            reading=reading,
+            data=self.dataset.path.name.encode(errors="backslashreplace").decode(),
+            label=labels.column,
+            group=labels.group,
+            positive=labels.positive,
+            negative=labels.negative,
+            seed=self.seed,
+            records=_counts(sample),
+            training=_counts(training),
+            held_out=_counts(held_out),
+            left_out=self._left_out(),
+            words_tried=len(words),
+            words_found=sum(word.p_corrected <= SIGNIFICANT for word in words),
+            words=words[:_WORDS_REPORTED],
+            auroc=analysis.compare(trained, reading.sites, held_out),
+            false_alarms=self.false_alarms,
+            concepts=alarms,
+            kept={each.record: kept[each.record] for alarm in alarms for each in alarm.strongest if kept},
+        )
+
+    def _require_enough(self, sample: Sample) -> Sample:
+        """Again, since the model may have refused some records."""
+        try:
+            self.labels.require_enough(sample)
+        except InvalidRequest as error:
+            reasons = "; ".join(f"{count} because {reason}" for reason, count in self._left_out().items())
+            raise InvalidRequest(f"{error}. Some were left out: {reasons}") from None
+        return sample
+
+    def _calibrate(
+        self, engines: Engines, concepts: list[Concept], held_out: Sample
+    ) -> tuple[list[Alarm], dict[str, Doubles]]:
+        """With each concept's score of each held-out record."""
+        digest = self.meta.bundle_digest
+        scoring = calibration.score_held_out(
+            engines, self.dataset, self.reading, digest, concepts, held_out, self.folder
+        )
+        scores = {concept.name: calibration.concept_scores(scoring, concept, held_out) for concept in concepts}
+        alarms = [
+            calibration.alarm_of(scoring, each, scores[each.name], held_out, self.false_alarms) for each in concepts
+        ]
+        return alarms, scores
+
+    def _kept(self, held_out: Sample) -> dict[int, dict[str, str | None]]:
+        """By record, the values of the columns to keep."""
+        wanted, whole = set(held_out.records.tolist()), replace(self.dataset, shard=0, shards=1)
+        return {
+            record.number: {name: _as_text(record.kept[name]) for name in self.keep}
+            for record in (whole.records() if self.keep else [])
+            if record.number in wanted
+        }
+
+    def _scores_table(
+        self, held_out: Sample, scores: dict[str, Doubles], kept: dict[int, dict[str, str | None]]
+    ) -> dict[str, Any]:
+        names = np.where(held_out.positive, self.labels.positive, self.labels.negative).tolist()
+        columns = {"record": held_out.records, "label": names} | {f"score_{name}": own for name, own in scores.items()}
+        for name in self.keep:
+            columns[f"kept_{name}" if name in columns else name] = [own[name] for own in kept.values()]
+        return columns
+
+    def _left_out(self) -> dict[str, int]:
+        reasons = reasons_in(batches_in(self.folder.readings, ["skipped"]))
+        unlabelled = {"it has no label": self.labels.unlabelled} if self.labels.unlabelled else {}
+        return unlabelled | dict(reasons.most_common(_REASONS_REPORTED))
+
+
+def _counts(sample: Sample) -> Counts:
+    return Counts(int(sample.positive.sum()), int((~sample.positive).sum()))
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None:
+        return None
+    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+    return text.encode(errors="backslashreplace").decode()
