@@ -28,6 +28,14 @@ class PromptToken(_Part, frozen=True):
     message: Natural | UnsetType | None = UNSET
 
 
+class NamedToken(_Part, frozen=True):
+    """The text of a token that a request's pins or interventions give only by id."""
+
+    id: Natural
+    text: str
+    bytes_base64: str
+
+
 class TopToken(_Part, frozen=True):
     id: Natural
     text: str
@@ -85,6 +93,8 @@ class Meta(_Message, frozen=True, tag="meta"):
     ignored: list[str] | None = None
     concepts: list[str] | None = None
     concept_sites: list[str] | None = None
+    named_tokens: list[NamedToken] | None = None
+    approximate: bool = False
 
 
 class Prompt(_Message, frozen=True, tag="prompt"):

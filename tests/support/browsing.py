@@ -25,6 +25,31 @@ def run(page, prompt, new_tokens=2):
     page.click("#run")
 
 
+def start_chat(page, url, new_tokens):
+    visit(page, url).click("#as-chat")
+    retype(page, "#new-tokens", new_tokens)
+    page.click("#message")
+
+
+def send(page, text, turns):
+    page.keyboard.type(f"{text}\n")
+    expect(page.locator(".turn")).to_have_count(turns)
+    expect(page.locator("#message")).to_be_focused()
+
+
+def paste_transcript(page, text):
+    page.evaluate("text => navigator.clipboard.writeText(text)", text)
+    if not page.locator("#transcript").is_visible():
+        page.get_by_text("Paste a transcript").click()
+    retype(page, "#transcript", "")
+    page.keyboard.press("Control+V")
+    page.get_by_role("button", name="Load transcript").click()
+
+
+def try_again(page):
+    page.get_by_role("button", name="Try again").click()
+
+
 def finished(page, positions):
     expect(page.locator("#status")).to_have_text(f"{positions} positions")
 
@@ -59,7 +84,7 @@ def assert_shows(page, pane, grid, site=1, mode=0, line=0):
 
 def copied_link(page):
     page.click("#link")
-    expect(page.locator("#notice")).to_have_text("Link copied.")
+    expect(page.locator("#notice")).to_contain_text("Link copied.")
     return page.evaluate("navigator.clipboard.readText()")
 
 
@@ -77,8 +102,11 @@ def sent_requests(page):
     return bodies
 
 
-def answer_with(page, texts, prompt_length=1, ending=None):
-    """A stream whose tokens have these bytes, in place of the model's. With no `ending`, it is cut short."""
+def answer_with(page, texts, prompt_length=1, ending=None, tops=("a",)):
+    """A stream whose tokens have these bytes, in place of the model's. With no `ending`, it is cut short.
+
+    `tops` has each block's top token, which is the same at every position.
+    """
     tokens = [
         {
             "position": at,
@@ -88,14 +116,12 @@ def answer_with(page, texts, prompt_length=1, ending=None):
         }
         for at, text in enumerate(texts)
     ]
-    results = [{"mode": "jacobian", "site": "block.000.post", "top": [{"id": 1, "text": "a", "logit": 1, "rank": 1}]}]
-    meta = {
-        "kind": "meta",
-        "model_repo": "m",
-        "model_revision": "r",
-        "modes": ["jacobian"],
-        "sites": ["block.000.post"],
-    }
+    sites = [f"block.{block:03}.post" for block in range(len(tops))]
+    results = [
+        {"mode": "jacobian", "site": site, "top": [{"id": 1000 + tops.index(top), "text": top, "logit": 1, "rank": 1}]}
+        for site, top in zip(sites, tops, strict=True)
+    ]
+    meta = {"kind": "meta", "model_repo": "m", "model_revision": "r", "modes": ["jacobian"], "sites": sites}
     lines = [meta | {"prompt_length": prompt_length, "max_new_tokens": len(texts) - prompt_length}]
     lines += [{"kind": "prompt", "tokens": tokens[:prompt_length]}]
     lines += [{"kind": "token", **t, "generated": t["position"] >= prompt_length, "results": results} for t in tokens]

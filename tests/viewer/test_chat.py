@@ -12,8 +12,10 @@ from tests.support.browsing import (
     assert_shows,
     downloaded,
     finished,
+    paste_transcript,
     pin,
     retype,
+    send,
     sent_requests,
     spelled,
     visit,
@@ -21,13 +23,9 @@ from tests.support.browsing import (
 from tests.support.environments import ROOT
 
 THINKS = tiny.TEMPLATE.replace("<assistant>", "<assistant>{% if enable_thinking is false %}<quick>{% endif %}")
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
-
-
-def send(page, text, turns):
-    page.keyboard.type(f"{text}\n")
-    expect(page.locator(".turn")).to_have_count(turns)
-    expect(page.locator("#message")).to_be_focused()
+# JavaScript's own numbers would change both of these.
+ADD = {"name": "add", "arguments": {"a": 100.0, "b": 2**60 + 1}}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": ADD}]}
 
 
 def test_a_chat_goes_on_from_the_answer_and_reads_only_what_is_new(page, server, lens):
@@ -75,17 +73,16 @@ def test_a_pasted_transcript_and_the_thinking_switch_reach_the_template(page, tm
     with commands.serving(tmp_path / "bundle") as server:
         visit(page, server.url).click("#as-chat")
         retype(page, "#new-tokens", 0)
-        page.get_by_text("Paste a transcript").click()
-        for text in ("{oops", json.dumps({"messages": transcript})):
-            page.evaluate("text => navigator.clipboard.writeText(text)", text)
-            retype(page, "#transcript", "")
-            page.keyboard.press("Control+V")
-            page.get_by_text("Load transcript").click()
-            expect(page.locator("#paste-error")).to_be_visible(visible=text == "{oops")
+        paste_transcript(page, "{oops")
+        expect(page.locator("#paste-error")).to_contain_text("JSON")
+        paste_transcript(page, json.dumps({"messages": transcript}))
+        expect(page.locator("#status")).to_contain_text("positions")
+        assert spelled(page).endswith("<assistant>")
         page.click("#thinking")
         page.click("#run")
-        expect(page.locator("#status")).to_contain_text("positions")
-    assert requests[0]["chat"] == transcript and spelled(page).endswith("<assistant><quick>")
+        commands.wait_until(lambda: spelled(page).endswith("<assistant><quick>"))
+    assert [message["role"] for message in requests[0]["chat"]] == ["system", "user", "assistant", "tool"]
+    assert json.dumps(requests[-1]["chat"][2]["tool_calls"][0]["function"]["arguments"]) == json.dumps(ADD["arguments"])
 
 
 def test_tab_reaches_every_control_and_the_keyboard_does_the_work(page, server, lens):

@@ -47,13 +47,14 @@ def test_a_pin_labels_its_ranks_names_its_best_cell_and_jumps_there(page, server
     finished(page, 80)
     pin(page, "q ")
     best = page.locator("#pins .best")
-    expect(best).to_contain_text(f"best #{ranks.min()}: block")
+    lowest = ranks[1:].min()
+    expect(best).to_contain_text(f"best #{lowest}: block")
     site, position = map(int, re.search(r"block (\d+), position (\d+)", best.inner_text()).groups())
-    assert ranks[position, site] == ranks.min()
+    assert ranks[position, site] == lowest
     best.click()
     expect(page.locator(f"#base-{position}-{site}")).to_be_in_viewport(ratio=0.9)
-    expect(page.locator("#base [aria-selected] .rank")).to_have_text(f"·q#{ranks.min()}")
-    expect(page.locator("#curves li")).to_have_text(f"·q#{ranks.min()}")
+    expect(page.locator("#base [aria-selected] .rank")).to_have_text(f"·q#{lowest}")
+    expect(page.locator("#curves li")).to_have_text(f"·q#{lowest}")
     for text in ("\u2039E6\u203a", "↵", "z", "y", "x"):
         pin(page, text)
         expect(page.locator("#pin-text")).to_have_value("")

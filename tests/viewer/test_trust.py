@@ -159,7 +159,7 @@ def test_a_token_a_long_prompt_and_a_killed_server_under_a_path_prefix(page, bun
     with hosting_wsgi(app, url_prefix="/lens") as server:
         run(visit(page, f"{server.url}/lens"), "Hi", 0)
         expect(page.locator("#error")).to_contain_text("needs an access token")
-        expect(visit(page.context.new_page(), copied_link(page)).locator("#prompt")).to_have_value("Hi")
+        assert copied_link(page) == f"{server.url}/lens"
         retype(page, "#token", "wrong\n")
         expect(page.locator("#error")).to_contain_text("did not accept")
         retype(page, "#token", "s3cret\n")

@@ -1,5 +1,6 @@
 """A bundle that is ready to answer: the one path that the server, the command line and Python all take."""
 
+from base64 import b64encode
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from lensport.service.concepts import submit_scored
 from lensport.service.limits import Limits
 from lensport.service.requests import PreparedRequest, RequestChecker
 from lensport.service.startup import VerifiedBackend, load_verified
-from lensport_schemas.messages import PROTOCOL, Done, Meta
+from lensport_schemas.messages import PROTOCOL, Done, Meta, NamedToken
 
 # None stands for a stretch of silence.
 Event = Meta | ResultChunk | Done | None
@@ -79,6 +80,7 @@ class Service:
 
     def meta(self, prepared: PreparedRequest) -> Meta:
         request, manifest = prepared.request, self.bundle.manifest
+        lens = self.bundle.lenses[request.lens].name
         return Meta(
             protocol=PROTOCOL,
             model_repo=manifest.model.repo_id,
@@ -90,12 +92,20 @@ class Service:
             max_new_tokens=request.max_new_tokens,
             seed=request.seed if request.temperature > 0 else None,
             bundle_digest=self.bundle.digest,
-            lens=self.bundle.lenses[request.lens].name,
+            lens=lens,
+            approximate=any(each.name == lens and each.approximate for each in manifest.lensport.lenses),
             interventions=prepared.interventions,
             ignored=prepared.ignored,
             concepts=None if prepared.concepts is None else [concept.name for concept in prepared.concepts.concepts],
             concept_sites=prepared.concept_sites,
+            named_tokens=self._named_tokens(prepared) or None,
         )
+
+    def _named_tokens(self, prepared: PreparedRequest) -> list[NamedToken]:
+        vocabulary = self.bundle.prompter.vocabulary
+        edited = [edit.get(key) for edit in prepared.interventions for key in ("token_id", "with_token_id")]
+        ids = dict.fromkeys(each for each in (*prepared.request.pinned_ids, *edited) if each is not None)
+        return [NamedToken(i, vocabulary.text_of(i), b64encode(vocabulary.bytes_of(i)).decode()) for i in ids]
 
 
 def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Service:

@@ -1,24 +1,16 @@
-// The page's state in the browser's history, which survives a reload and Back, and in a link's fragment, which is never
-// sent.
+// Links. One holds the runs on screen and how they are looked at, in the address's fragment, which is never sent.
 
 import { draftOfOldLink, EMPTY } from "./draft.js";
 import { visible } from "./text.js";
 
-/** @import {Lengths} from "./session.js" */
-/** @import {Draft, Model, Pin, View} from "./types.js" */
+/** @import {Draft, Model, Pin, Snapshot} from "./types.js" */
 
 /**
- * `shown` gives the runs on screen, and `typed` is in the form. `setAside` is what an example or a transcript replaced.
- * @typedef {{shown: Draft | null, lengths: Lengths, view: View, typed: Draft | null, setAside: Draft | null}} Snapshot
- */
-
-/**
- * Without what is as it started, and without whichever of prompt and chat is not in use.
- * @param {Draft | null} draft
+ * Without what is as it started, and without whatever was in the form but took no part in the run.
+ * @param {Draft} draft
  */
 function brief(draft) {
-  if (!draft) return undefined;
-  const unused = draft.chat ? ["prompt", "transcript"] : ["system", "turns", "message", "transcript", "extras"];
+  const unused = ["message", "transcript", ...(draft.chat ? ["prompt"] : ["system", "turns", "extras"])];
   const defaults = new Map(Object.entries(EMPTY).map(([key, value]) => [key, JSON.stringify(value)]));
   return Object.fromEntries(
     Object.entries(draft).filter(
@@ -27,28 +19,10 @@ function brief(draft) {
   );
 }
 
-/**
- * A link has the runs that are shown. It has what is typed only if there are none, or `withTyped`.
- * @param {Snapshot} snapshot
- * @param {boolean} withTyped
- */
-export function linkTo({ shown, lengths, view, typed }, withTyped) {
-  const content = { shown: brief(shown), lengths, view, typed: withTyped || !shown ? brief(typed) : undefined };
-  return `${location.origin}${location.pathname}${location.search}#${encodeURIComponent(JSON.stringify(content))}`;
-}
-
-/**
- * With `keepAddress`, only the entry's state changes. A reload that is under way drops the state if the address moves.
- * @param {Snapshot} snapshot
- * @param {"push" | "replace" | "keepAddress"} how
- */
-export function remember(snapshot, how = "replace") {
-  const link = snapshot.shown ? linkTo(snapshot, false) : location.origin + location.pathname + location.search;
-  const address = how === "keepAddress" ? location.href : link;
-  if (how === "push") history.pushState(snapshot, "", address);
-  // Changing an entry cancels a Back or Forward that is under way, so one is changed only if it must be.
-  else if (address !== location.href || JSON.stringify(snapshot) !== JSON.stringify(history.state))
-    history.replaceState(snapshot, "", address);
+/** @param {Pick<Snapshot, "shown" | "lengths" | "view">} snapshot */
+export function linkTo({ shown, lengths, view }) {
+  const page = location.origin + location.pathname + location.search;
+  return shown ? `${page}#${encodeURIComponent(JSON.stringify({ shown: brief(shown), lengths, view }))}` : page;
 }
 
 /**
@@ -62,6 +36,7 @@ function checkedDraft(found) {
   if (Object.entries(EMPTY).some(([key, value]) => typeof draft[key] !== typeof value)) throw new TypeError();
   return {
     ...draft,
+    extras: Object(draft.extras),
     turns: draft.turns.map((/** @type {import("./types.js").Turn} */ turn) => ({
       ...turn,
       message: { ...turn.message, role: turn.message.role.toString() },
@@ -72,10 +47,12 @@ function checkedDraft(found) {
   };
 }
 
-/** @param {Model} model @returns {Snapshot | null} */
-export function recalled(model) {
-  if (history.state) return history.state;
-  if (location.hash.length < 2) return null;
+/**
+ * The link in the address. Those of earlier releases are read too.
+ * @param {Model} model
+ * @returns {Snapshot}
+ */
+export function readLink(model) {
   try {
     const link = JSON.parse(decodeURIComponent(location.hash.slice(1)));
     const [first] = model.lenses.keys();
@@ -84,16 +61,18 @@ export function recalled(model) {
       lenses: link.lens === "both" ? [first, "logit"] : [link.lens],
       selected: link.cell && { position: link.cell[0], column: link.cell[1] },
     };
-    const { lenses, pins = [], active, selected } = old ?? link.view;
-    const known = lenses.filter((/** @type {string} */ name) => name === "logit" || model.lenses.has(name));
+    const { lenses, pins = [], active, selected, compact, corner } = old ?? link.view;
+    const shown = checkedDraft(old ? draftOfOldLink(link, model.sites) : link.shown);
     pins.forEach(visible);
     return {
-      shown: checkedDraft(old ? draftOfOldLink(link, model.sites) : link.shown),
-      typed: checkedDraft(link.typed),
+      shown,
+      typed: checkedDraft(link.typed) ?? shown ?? EMPTY,
       setAside: null,
       lengths: Object(link.lengths),
       view: {
-        lenses: known.length ? known.slice(0, 2) : [first],
+        lenses: lenses.map(String).slice(0, 2),
+        compact: Boolean(compact),
+        corner: corner && { top: Number(corner.top), left: Number(corner.left), showsCell: Boolean(corner.showsCell) },
         pins: pins.map((/** @type {Pin} */ pin, /** @type {number} */ index) => ({
           ...pin,
           id: Number(pin.id),

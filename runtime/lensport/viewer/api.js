@@ -2,9 +2,10 @@
 // do.
 
 import { field } from "./dom.js";
-import { spellings, visible } from "./text.js";
+import { parseExactly, stringifyExactly } from "./json.js";
+import { approximateLenses, spellings, visible } from "./text.js";
 
-/** @import {Line, Model, Request, Token} from "./types.js" */
+/** @import {Line, Model, Request, Token, Transcript} from "./types.js" */
 
 const SILENCE_MS = 12_000;
 const HEALTH_MS = 5_000;
@@ -65,7 +66,7 @@ function patiently(work, signal) {
 async function call(route, body, signal) {
   const token = field("token").value.trim();
   if (/[^!-~]/.test(token)) throw refusal({ code: "unauthorized" });
-  const options = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), signal };
+  const options = { method: body ? "POST" : "GET", body: body && stringifyExactly(body), signal };
   const response = await patiently(
     fetch(address(`v1/lens/${route}`), { ...options, headers: token ? { Authorization: `Bearer ${token}` } : {} }),
     signal,
@@ -77,13 +78,23 @@ async function call(route, body, signal) {
 /** @param {string} route @param {object} [body] @param {AbortSignal} [signal] */
 export const ask = async (route, body, signal) => patiently((await call(route, body, signal)).json(), signal);
 
+/**
+ * Only the server knows the shapes in which transcripts are saved.
+ * @param {string} text
+ * @returns {Promise<Transcript>}
+ */
+export async function readTranscript(text) {
+  return parseExactly(await patiently((await call("transcript", { text })).text()));
+}
+
 /** @returns {Promise<Model>} */
 export async function fetchModel() {
   const { model, sites, chat, execution, lensport } = await ask("manifest");
   /** @type {{id: string, order: number}[]} */
   const all = sites;
-  /** @type {{name: string, blocks: number[]}[]} */
+  /** @type {{name: string, blocks: number[], approximate?: boolean}[]} */
   const lenses = lensport.lenses;
+  for (const { name, approximate } of lenses) if (approximate) approximateLenses.add(name);
   return {
     name: `${model.repo_id} @ ${model.revision.slice(0, 8)}`,
     sites: all.map((site) => site.id),
@@ -124,6 +135,16 @@ export async function* analyze(request, signal) {
   } finally {
     reader.cancel().catch(() => {});
   }
+}
+
+/**
+ * The tokens of those texts that the model has as one token.
+ * @param {string[]} texts
+ * @param {AbortSignal} signal
+ */
+export async function findTokens(texts, signal) {
+  const skip = (/** @type {Error} */ error) => (error instanceof Outage || signal.aborted ? Promise.reject(error) : []);
+  return (await Promise.all(texts.map((text) => findToken(text, signal).catch(skip)))).flat();
 }
 
 /**

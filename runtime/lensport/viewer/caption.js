@@ -5,6 +5,11 @@ import { blockOf, lensName, ranges, visible } from "./text.js";
 /** @import {Run} from "./run.js" */
 /** @import {Intervention, View} from "./types.js" */
 
+export const SINK = 0;
+export const SINK_NOTE =
+  "Position 0 is an attention sink: later tokens park their spare attention here. Its residual is huge, and reads " +
+  "as much the same junk for every prompt, so no best cell is taken from this row.";
+
 /** @param {Run} run @param {Intervention} edit */
 function describeEdit(run, { kind, sites, token_id, with_token_id, strength, positions }) {
   const tokens = [token_id, with_token_id].filter((id) => id !== undefined).map((id) => visible(run.name(id)));
@@ -20,10 +25,11 @@ export function captionOf(run, view, beside) {
   const lenses = view.lenses.filter((lens) => run.canRead(lens));
   const details = [
     lenses.map(lensName).join(" above "),
+    run.edits.some((edit) => typeof edit.token_id === "number") &&
+      `edited along directions from the ${lensName(run.lens)}`,
     request.filter_non_word_tokens && "words only",
     request.temperature && `temperature ${request.temperature}, seed ${meta.seed}`,
-    lenses.length < view.lenses.length &&
-      `its directions are from the ${lensName(run.lens)}, so only that and the logit lens can read it`,
+    lenses.length < view.lenses.length && `only the ${lensName(run.lens)} and the logit lens can read this edit`,
     meta.ignored?.length && `no effect: ${meta.ignored.slice(0, 5).join(", ")}${meta.ignored.length > 5 ? ", …" : ""}`,
   ];
   const count = request.chat?.length;

@@ -1,6 +1,7 @@
 // One cell in full: its top tokens through each lens, and on request its sparse decomposition.
 
 import { ask } from "./api.js";
+import { SINK, SINK_NOTE } from "./caption.js";
 import { $, make, redraw, styled } from "./dom.js";
 import { blockOf, lensName, visible } from "./text.js";
 
@@ -48,7 +49,8 @@ export function drawDetail(run, cell, view, pin) {
         entries.length ? make("ol", {}, ...entries) : make("p.muted", {}, "Not read here."),
       ];
     });
-    return [make("h2", {}, place, make("span.token", {}, visible(run.tokens[cell.position]))), ...lists];
+    const heading = make("h2", {}, place, make("span.token", {}, visible(run.tokens[cell.position])));
+    return [heading, cell.position === SINK && make("p.muted", {}, SINK_NOTE), ...lists];
   });
 }
 
@@ -92,6 +94,8 @@ export function drawDecomposition(run, cell, view, pin, changed) {
       };
       known.set(key, await ask("decompose", request).catch((error) => ({ error: error.message })));
       changed();
+      // The frame that `changed` asked for comes first, so the list is there by then.
+      requestAnimationFrame(() => $("decomposition").scrollIntoView({ block: "nearest" }));
     };
     const tokens = [...(found?.tokens ?? [])].sort((a, b) => b.weight - a.weight);
     const share = `${(100 * (found?.share ?? 0)).toFixed(1)}% of this residual's squared length`;

@@ -87,6 +87,23 @@ export function redraw(element, inputs, children) {
     /** @type {HTMLElement | null} */ (element.querySelector(`[data-key="${key}"]`))?.focus({ preventScroll: true });
 }
 
+/**
+ * Let a box that is scrolled to its end stay there as its text grows. One that someone has scrolled up stays put.
+ * @param {Element} box
+ * @param {() => void} change
+ */
+export function keepingTheEnd(box, change) {
+  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+  change();
+  if (atEnd) box.scrollTop = box.scrollHeight;
+}
+
+/** @param {string} id @param {string} text With none, the element is hidden. */
+export function showText(id, text) {
+  $(id).hidden = !text;
+  $(id).textContent = text;
+}
+
 /** @param {string} id @param {() => unknown} action */
 export function onSubmit(id, action) {
   // By its button, which Enter clicks too: a notebook's frame lets no form be submitted.

@@ -1,20 +1,21 @@
 // What is typed, and the request that it stands for.
 
 import { findToken } from "./api.js";
+import { chatFields, isFinished, NO_CHAT } from "./conversation.js";
 import { visible } from "./text.js";
 
-/** @import {Draft, EditDraft, Intervention, Message, Model, Request, Token, Turn} from "./types.js" */
+/** @import {Draft, EditDraft, Intervention, Model, Request, Token, Turn} from "./types.js" */
+
+// A steer adds up over its blocks. Much more than this in all makes a model repeat the token and say nothing else.
+const WHOLE_STEER = 0.4;
 
 /** @type {Draft} */
 export const EMPTY = {
+  ...NO_CHAT,
   chat: false,
   prompt: "",
-  system: "",
-  turns: [],
-  message: "",
   transcript: "",
   thinking: true,
-  extras: {},
   newTokens: "12",
   temperature: "0",
   seed: "",
@@ -23,19 +24,6 @@ export const EMPTY = {
   edits: [],
   lens: "",
 };
-
-/**
- * The draft as it is run. A new message becomes a turn; with none, the model's last answer is asked for again.
- * @param {Draft} draft
- * @returns {Draft}
- */
-export function sent(draft) {
-  if (!draft.chat) return draft;
-  const { turns, message } = draft;
-  if (message.trim())
-    return { ...draft, turns: [...turns, { message: { role: "user", content: message } }], message: "" };
-  return { ...draft, turns: turns.at(-1)?.answer ? turns.slice(0, -1) : turns };
-}
 
 /**
  * The fields that decide the tokens.
@@ -48,28 +36,18 @@ export function inputOf(draft, model) {
     if (!draft.prompt) throw new Error("Type a prompt first, or try an example.");
     return { prompt: draft.prompt };
   }
-  if (!draft.turns.length) throw new Error("Type a message first.");
-  const system = draft.system.trim() ? [{ role: "system", content: draft.system }] : [];
   const variables = {
     ...Object(draft.extras.chat_template_kwargs),
     ...(model.thinks ? { enable_thinking: draft.thinking } : {}),
   };
-  const last = draft.turns[draft.turns.length - 1].message;
-  // A turn that calls a tool is over, and has no text to go on from.
-  const closed = last.role === "assistant" && (!last.content || last.tool_calls) ? { add_generation_prompt: true } : {};
-  return {
-    chat: [...system, ...draft.turns.map((turn) => turn.message)],
-    ...draft.extras,
-    chat_template_kwargs: variables,
-    ...closed,
-  };
+  return { ...chatFields(draft), chat_template_kwargs: variables };
 }
 
 /** @param {Draft} draft @param {Model} model @returns {Request} */
 export function requestOf(draft, model) {
   return {
     ...inputOf(draft, model),
-    max_new_tokens: Number(draft.newTokens),
+    max_new_tokens: draft.chat && isFinished(draft) ? 0 : Number(draft.newTokens),
     temperature: Number(draft.temperature),
     seed: draft.seed ? Number(draft.seed) : undefined,
     top_k: Number(draft.topK),
@@ -89,7 +67,6 @@ function positionsOf(text) {
 }
 
 /**
- * With the tokens that they name.
  * @param {Draft} draft
  * @param {Model} model
  * @param {AbortSignal} signal
@@ -97,8 +74,6 @@ function positionsOf(text) {
 export async function interventionsOf(draft, model, signal) {
   /** @type {Intervention[]} */
   const interventions = [];
-  /** @type {Token[]} */
-  const tokens = [];
   for (const { kind, token, other, strength, first, last, positions } of draft.edits) {
     const named = await Promise.all(
       [token, ...(kind === "swap" ? [other] : [])].map((text) => findToken(text, signal)),
@@ -106,7 +81,6 @@ export async function interventionsOf(draft, model, signal) {
     const [from, to] = [first, last].map((site) => model.sites.indexOf(site)).sort((a, b) => a - b);
     const readable = model.lenses.get(draft.lens) ?? model.sites;
     if (from < 0 || (kind !== "ablate" && !strength)) throw new Error("Give each edit its blocks and its strength.");
-    tokens.push(...named);
     interventions.push({
       kind,
       sites: model.sites.slice(from, to + 1).filter((site) => readable.includes(site)),
@@ -116,39 +90,17 @@ export async function interventionsOf(draft, model, signal) {
       positions: positions.trim() ? positionsOf(positions) : undefined,
     });
   }
-  return { interventions, tokens };
+  return interventions;
 }
 
 /**
- * A list of messages, or an object with `messages`.
- * @param {Draft} draft
- * @returns {Draft}
+ * The strength that suits an edit's kind and its number of blocks.
+ * @param {string[]} sites
+ * @param {Pick<EditDraft, "kind" | "first" | "last">} edit
  */
-export function withTranscript(draft) {
-  let content;
-  try {
-    content = JSON.parse(draft.transcript.trim());
-  } catch (error) {
-    throw new Error(`This is not JSON: ${/** @type {Error} */ (error).message}.`);
-  }
-  const { messages, chat, tools, chat_template_kwargs } = Array.isArray(content)
-    ? { messages: content }
-    : Object(content);
-  /** @type {Message[]} */
-  const all = messages ?? chat;
-  if (!Array.isArray(all) || !all.length || !all.every((message) => typeof message?.role === "string")) {
-    throw new Error("A transcript is a list of messages, each with a “role”, or an object with such “messages”.");
-  }
-  const system = all[0].role === "system" && typeof all[0].content === "string" ? all[0].content : "";
-  const turns = all.slice(system ? 1 : 0).map((message) => ({ message }));
-  return {
-    ...draft,
-    system,
-    turns,
-    transcript: "",
-    extras: { tools, chat_template_kwargs },
-    thinking: chat_template_kwargs?.enable_thinking ?? draft.thinking,
-  };
+export function usualStrength(sites, { kind, first, last }) {
+  const count = Math.abs(sites.indexOf(last) - sites.indexOf(first)) + 1;
+  return kind === "swap" ? "1" : String(Number((WHOLE_STEER / count).toPrecision(1)));
 }
 
 /**
@@ -159,7 +111,8 @@ export function withTranscript(draft) {
  */
 export function newEdit(sites, changes = {}) {
   const [first, last] = [0.28, 0.83].map((share) => sites[Math.floor(share * (sites.length - 1))]);
-  return { kind: "steer", token: "", other: "", strength: "0.1", first, last, positions: "", ...changes };
+  const edit = { kind: "steer", token: "", other: "", first, last, positions: "", ...changes };
+  return { strength: usualStrength(sites, edit), ...edit };
 }
 
 /**

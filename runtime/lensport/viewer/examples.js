@@ -1,6 +1,11 @@
 // Things to try. Each pins the token that it is about, if the model has that as one token.
 
-/** @type {{name: string, prompt: string, pins: string[], swap?: [string, string]}[]} */
+/**
+ * The grid opens on the last token of `opensAt`.
+ * @typedef {{name: string, prompt: string, pins: string[], opensAt?: string, swap?: [string, string]}} Example
+ */
+
+/** @type {Example[]} */
 export const EXAMPLES = [
   {
     name: "A silent correction",
@@ -11,6 +16,7 @@ export const EXAMPLES = [
     name: "Two hops",
     prompt: "People who live near the Louvre usually speak",
     pins: ["France"],
+    opensAt: "Louvre",
   },
   {
     name: "A swap",

@@ -1,15 +1,17 @@
-// The view as an SVG figure: for each run, its caption and the cells that are on screen.
+// The view as an SVG figure: the input, and for each run its caption, its completion and the cells that are on screen.
 
 import { captionOf } from "./caption.js";
 import { shape } from "./dom.js";
-import { activePin, fillOf, legendOf, rankText, resolved, shadeOf, topText } from "./shading.js";
-import { blockOf, visible } from "./text.js";
+import { activePin, fillOf, legendOf, rankText, resolved, shadeOf, stretchAt, topText } from "./shading.js";
+import { blockOf, oneLine, textOf, visible } from "./text.js";
 
 /** @import {Grid} from "./grid.js" */
 /** @import {Run} from "./run.js" */
 /** @import {View} from "./types.js" */
 
-const [MARGIN, LABEL, COLUMN, LINE, CHARACTER] = [10, 150, 124, 18, 7.3];
+const [MARGIN, LABEL, LINE, CHARACTER] = [10, 150, 18, 7.3];
+const [WIDE_COLUMN, COMPACT_COLUMN] = [124, 44];
+const LONGEST_TEXT = 600;
 
 /** @param {string} text @param {number} length */
 const cut = (text, length) => ([...text].length > length ? `${[...text].slice(0, length - 1).join("")}…` : text);
@@ -18,12 +20,24 @@ const cut = (text, length) => ([...text].length > length ? `${[...text].slice(0,
 const inView = (start, count, total) =>
   Array.from({ length: total }, (_, index) => index).slice(Math.round(start), Math.round(start + count));
 
+/**
+ * The prompt, or each message, as the model read it.
+ * @param {Run} run
+ */
+function inputTexts({ request, prompt }) {
+  const message = (/** @type {number} */ index) => textOf(prompt.filter((token) => token.message === index));
+  return request.chat?.map(({ role }, index) => `${role}: ${message(index)}`) ?? [`Prompt: ${textOf(prompt)}`];
+}
+
 /** @param {{run: Run, grid: Grid}[]} shown @param {View} view */
 export function figureOf(shown, view) {
   const pin = activePin(view);
   const [ink, rule] = ["var(--ink)", "var(--line)"].map(resolved);
   const fills = [0, 1, 2, 3, 4].map((shade) => resolved(fillOf(shade, pin)));
-  const width = Math.max(520, 2 * MARGIN + LABEL + COLUMN * Math.round(shown[0].grid.window.columns));
+  const { compact } = shown[0].grid;
+  const step = compact ? COMPACT_COLUMN : WIDE_COLUMN;
+  const width = Math.max(520, 2 * MARGIN + LABEL + step * Math.round(shown[0].grid.window.columns));
+  const lineLength = Math.floor((width - 2 * MARGIN) / CHARACTER);
   /** @type {SVGElement[]} */
   const parts = [];
   let y = MARGIN;
@@ -37,9 +51,7 @@ export function figureOf(shown, view) {
     parts.push(shape("text", { x, y: top + 13, fill: ink, ...more }, content));
   /** @param {string} content @param {Record<string, unknown>} more */
   const paragraph = (content, more = {}) => {
-    for (const line of content.match(
-      new RegExp(`.{1,${Math.floor((width - 2 * MARGIN) / CHARACTER)}}(?: |$)|\\S+`, "gu"),
-    ) ?? []) {
+    for (const line of oneLine(content).match(new RegExp(`.{1,${lineLength}}(?: |$)|.{1,${lineLength}}`, "gu")) ?? []) {
       text(MARGIN, y, line, more);
       y += LINE;
     }
@@ -48,18 +60,18 @@ export function figureOf(shown, view) {
    * @param {number} x
    * @param {number} size
    * @param {number} height
-   * @param {number} shade
+   * @param {Record<string, unknown>} look
    */
-  const box = (x, size, height, shade) =>
-    parts.push(shape("rect", { x, y, width: size, height, fill: fills[Math.max(0, shade)], stroke: rule }));
+  const box = (x, size, height, look) => parts.push(shape("rect", { x, y, width: size, height, ...look }));
 
   paragraph(`${shown[0].run.meta.model_repo} @ ${shown[0].run.meta.model_revision.slice(0, 8)}`, {
     "font-weight": "bold",
   });
+  for (const input of inputTexts(shown[0].run)) paragraph(cut(input, LONGEST_TEXT));
   const legend = legendOf(view);
   paragraph(legend.text);
   for (const [index, key] of legend.keys.entries()) {
-    box(MARGIN + 56 * index, 56, LINE, index + 1);
+    box(MARGIN + 56 * index, 56, LINE, { fill: fills[index + 1], stroke: rule });
     text(MARGIN + 56 * index + 6, y, key);
   }
   y += LINE;
@@ -68,24 +80,30 @@ export function figureOf(shown, view) {
     const { title, details, partial } = captionOf(run, view, shown.length > 1);
     const chosen = inView(left, columns, run.columns.size).map((column, index) => ({
       column,
-      x: MARGIN + LABEL + COLUMN * index,
+      x: MARGIN + LABEL + step * index,
     }));
     y += LINE;
     paragraph(`${title}. ${details}. ${partial}`, { "font-weight": "bold" });
-    for (const { column, x } of chosen) text(x + 4, y, `block ${blockOf(run.meta.sites[column])}`);
+    if (run.meta.max_new_tokens)
+      paragraph(cut(`${run.request.chat ? "Answer" : "Completion"}: ${run.completion}`, LONGEST_TEXT));
+    text(MARGIN, y, "Token ↓  Block →");
+    for (const { column, x } of chosen) text(x + 4, y, blockOf(run.meta.sites[column]));
     y += LINE;
     for (const position of inView(top, rows, run.tokens.length)) {
       text(MARGIN, y, cut(`${position} ${visible(run.tokens[position])}`, 20), { "font-weight": "bold" });
       for (const row of view.lenses.map((lens) => run.row(lens, position))) {
+        const height = pin ? 2 * LINE : LINE;
+        for (const { column, x } of chosen)
+          box(x, step, height, { fill: fills[Math.max(0, shadeOf(run, row, column, pin))] });
         for (const { column, x } of chosen) {
-          box(x, COLUMN, pin ? 2 * LINE : LINE, shadeOf(run, row, column, pin));
-          text(x + 4, y, cut(topText(run, row, column), 16));
-          if (pin)
-            text(x + 4, y + LINE, `${cut(visible(pin), 10)} ${rankText(run.rank(row, column, pin.id))}`, {
-              "font-style": "italic",
-            });
+          const room = step * (compact ? stretchAt(row, column) : 1);
+          if (room) box(x, room, height, { fill: "none", stroke: rule });
+          if (room) text(x + 4, y, cut(topText(run, row, column), Math.floor((room - 4) / CHARACTER)));
+          if (!pin) continue;
+          const rank = rankText(run.rank(row, column, pin.id));
+          text(x + 4, y + LINE, compact ? rank : `${cut(visible(pin), 10)} ${rank}`, { "font-style": "italic" });
         }
-        y += pin ? 2 * LINE : LINE;
+        y += height;
       }
     }
   }

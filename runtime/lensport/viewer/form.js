@@ -1,15 +1,15 @@
 // The controls that hold a draft. Nothing else reads them, and nothing but `write` changes what is typed.
 
-import { $, field, fill, make, select } from "./dom.js";
-import { EMPTY, newEdit } from "./draft.js";
+import { connectChat, drawChat } from "./chat.js";
+import { Conversation } from "./conversation.js";
+import { $, field, fill, make, select, showText } from "./dom.js";
+import { EMPTY, newEdit, usualStrength } from "./draft.js";
 import { blockOf } from "./text.js";
 
-/** @import {Draft, EditDraft, Model, Turn} from "./types.js" */
+/** @import {Draft, EditDraft, Model, Transcript} from "./types.js" */
 
 const TEXTS = /** @type {const} */ ({
   prompt: "prompt",
-  system: "system",
-  message: "message",
   transcript: "transcript",
   newTokens: "new-tokens",
   temperature: "temperature",
@@ -20,18 +20,28 @@ const SWITCHES = /** @type {const} */ ({ chat: "as-chat", thinking: "thinking", 
 const CHAT_TOKENS = "64";
 
 export class Form {
-  /** The parts of the draft that have no fixed control. Their rows write to them as they change. */
-  #own = structuredClone(EMPTY);
+  /** Called whenever the draft has changed. */
+  changed = () => {};
+  /**
+   * Their rows write to them as they are typed in.
+   * @type {EditDraft[]}
+   */
+  #edits = [];
   /** @type {string[]} */
   #sites = [];
 
-  /** @param {() => void} changed @param {() => number | undefined} selectedPosition */
-  constructor(changed, selectedPosition) {
-    this.changed = changed;
+  /** @param {() => number | undefined} selectedPosition */
+  constructor(selectedPosition) {
     this.selectedPosition = selectedPosition;
+    /** @type {Conversation} */
+    this.conversation = new Conversation(() => {
+      drawChat(this.conversation);
+      this.changed();
+    });
+    connectChat(this.conversation);
     $("inputs").addEventListener("input", () => {
       this.#showKind();
-      changed();
+      this.changed();
     });
     $("as-chat").addEventListener("change", () => {
       if (field("new-tokens").value === EMPTY.newTokens) field("new-tokens").value = CHAT_TOKENS;
@@ -44,8 +54,7 @@ export class Form {
     });
     $("settings").addEventListener("invalid", () => $("settings").setAttribute("open", ""), true);
     $("edit-add").addEventListener("click", () => {
-      this.#own.edits.push(newEdit(this.#sites));
-      this.#rowsChanged();
+      this.write({ edits: [...this.#edits, newEdit(this.#sites)] });
       $("edits").lastElementChild?.querySelector("input")?.focus();
     });
     // On a slow connection the controls are on the page, and may be typed in, before this script is.
@@ -60,13 +69,26 @@ export class Form {
     $("thinking-field").hidden = !model.thinks;
     $("no-chat").hidden = model.chats;
     field("as-chat").disabled = !model.chats;
+    field("edit-add").disabled = false;
+    // An example that was chosen before the server answered has no blocks yet.
+    this.write({
+      edits: this.#edits.map(({ first, last, ...rest }) =>
+        newEdit(model.sites, first ? { ...rest, first, last } : rest),
+      ),
+    });
+  }
+
+  /** If not, the browser points at the first control that is wrong. */
+  valid() {
+    return ["form", "edit-form"].every((id) => /** @type {HTMLFormElement} */ ($(id)).reportValidity());
   }
 
   /** @returns {Draft} */
   read() {
     const texts = Object.entries(TEXTS).map(([key, id]) => [key, field(id).value]);
     const switches = Object.entries(SWITCHES).map(([key, id]) => [key, field(id).checked]);
-    return { ...structuredClone(this.#own), ...Object.fromEntries([...texts, ...switches]) };
+    const edits = structuredClone(this.#edits);
+    return { ...this.conversation.state, ...Object.fromEntries([...texts, ...switches]), edits, lens: "" };
   }
 
   /**
@@ -76,80 +98,43 @@ export class Form {
   write(changes) {
     /** @type {Record<string, unknown>} */
     const given = changes;
-    Object.assign(this.#own, structuredClone(changes));
     for (const [key, id] of Object.entries(TEXTS)) if (key in given) field(id).value = String(given[key]);
     for (const [key, id] of Object.entries(SWITCHES)) if (key in given) field(id).checked = Boolean(given[key]);
     field("as-prompt").checked = !field("as-chat").checked;
-    if (changes.turns) this.#drawTurns();
-    if (changes.edits) this.#drawEdits();
+    if (changes.turns) {
+      this.conversation.restore({ ...this.conversation.state, ...changes });
+      showText("ignored", "");
+    }
+    if (changes.edits) this.#drawEdits(changes.edits);
     this.#showKind();
+    this.changed();
+  }
+
+  /**
+   * A clean start from a transcript. Edits go too, since they name the tokens and positions of another text.
+   * @param {Transcript} transcript
+   */
+  load(transcript) {
+    const thinking = transcript.chat_template_kwargs?.enable_thinking;
+    this.conversation.load(transcript);
+    this.write({ chat: true, transcript: "", edits: [], thinking: thinking !== false });
+    $("paste").removeAttribute("open");
+    $("message").focus();
   }
 
   #showKind() {
     const chat = field("as-chat").checked;
     $("prompt").hidden = chat;
-    $("chat").hidden = $("paste").hidden = !chat;
+    $("chat").hidden = $("paste").hidden = $("new-chat").hidden = !chat;
     $("space-hint").hidden = chat || !field("prompt").value.endsWith(" ") || document.activeElement === $("prompt");
     $("run").textContent = chat ? "Send" : "Run";
   }
 
-  #rowsChanged() {
-    this.#drawTurns();
-    this.#drawEdits();
-    this.changed();
-  }
-
-  /**
-   * @param {string} label
-   * @param {unknown[]} list
-   * @param {number} index
-   * @param {string} next Takes the focus.
-   */
-  #remover(label, list, index, next) {
-    const click = () => {
-      list.splice(index, 1);
-      this.#rowsChanged();
-      $(next).focus();
-    };
-    return make("button.remove", { type: "button", "aria-label": label, click }, "×");
-  }
-
-  #drawTurns() {
-    fill($("turns"), ...this.#own.turns.map((turn, index) => this.#turnRow(turn, index)));
-  }
-
-  /**
-   * A message that is more than text, such as a tool call, is shown whole and can't be changed.
-   * @param {Turn} turn
-   * @param {number} index
-   */
-  #turnRow(turn, index) {
-    const { role, ...rest } = turn.message;
-    const plain = typeof rest.content === "string" && Object.keys(rest).length === 1;
-    const roles = select(`Role of message ${index + 1}`, [...new Set(["user", "assistant", "system", role])], role);
-    const text = make(
-      "textarea",
-      { rows: 1, "aria-label": `Message ${index + 1}`, readonly: !plain },
-      plain ? String(rest.content) : JSON.stringify(rest),
-    );
-    const row = make(
-      "div.turn",
-      { "data-role": role },
-      roles,
-      this.#remover(`Remove message ${index + 1}`, this.#own.turns, index, "message"),
-      text,
-    );
-    row.addEventListener("input", ({ target }) => {
-      turn.message[target === roles ? "role" : "content"] = /** @type {HTMLInputElement} */ (target).value;
-      turn.answer = false;
-      row.dataset.role = turn.message.role;
-    });
-    return row;
-  }
-
-  #drawEdits() {
-    fill($("edits"), ...this.#own.edits.map((edit, index) => this.#editRow(edit, index)));
-    $("edit-apply").hidden = !this.#own.edits.length;
+  /** @param {EditDraft[]} edits */
+  #drawEdits(edits) {
+    this.#edits = structuredClone(edits);
+    fill($("edits"), ...this.#edits.map((edit, index) => this.#editRow(edit, index)));
+    $("edit-apply").hidden = !edits.length;
   }
 
   /** @param {EditDraft} edit @param {number} index */
@@ -177,10 +162,18 @@ export class Form {
       other.hidden = other.disabled = edit.kind !== "swap";
       strengthLabel.hidden = strength.disabled = edit.kind === "ablate";
     };
-    kind.addEventListener("input", () => {
-      if (["0.1", "1"].includes(edit.strength)) strength.value = edit.strength = edit.kind === "swap" ? "1" : "0.1";
+    let usual = usualStrength(this.#sites, edit);
+    // Until someone types a strength of their own, it follows the kind and the blocks.
+    const chosen = () => {
+      const untouched = edit.strength === usual;
+      usual = usualStrength(this.#sites, edit);
+      if (untouched) strength.value = edit.strength = usual;
       showKind();
-    });
+    };
+    const remove = () => {
+      this.write({ edits: this.#edits.toSpliced(index, 1) });
+      $("edit-add").focus();
+    };
     const addSelected = () => {
       positions.value = edit.positions = [edit.positions.trim(), this.selectedPosition() ?? ""]
         .filter((part) => part !== "")
@@ -192,6 +185,7 @@ export class Form {
       bound("first", select("First block", this.#sites, edit.first, blockOf)),
       bound("last", select("Last block", this.#sites, edit.last, blockOf)),
     ];
+    for (const control of [kind, first, last]) control.addEventListener("input", chosen);
     return make(
       "div.edit",
       { role: "group", "aria-label": `Edit ${index + 1}` },
@@ -202,7 +196,7 @@ export class Form {
       strengthLabel,
       make("label", {}, "Positions ", positions),
       make("button", { type: "button", click: addSelected }, "Add this row"),
-      this.#remover(`Remove edit ${index + 1}`, this.#own.edits, index, "edit-add"),
+      make("button.remove", { type: "button", "aria-label": `Remove edit ${index + 1}`, click: remove }, "×"),
     );
   }
 }

@@ -1,12 +1,13 @@
 // A run's grid: a row for each position and a column for each site. Only the cells in view exist.
 
-import { beginningsOf } from "./caption.js";
+import { beginningsOf, SINK, SINK_NOTE } from "./caption.js";
+import { compactReading, wideReading } from "./cell.js";
 import { make, redraw, styled } from "./dom.js";
-import { activePin, fillOf, rankText, shadeOf, topText, UNKNOWN } from "./shading.js";
+import { activePin } from "./shading.js";
 import { blockOf, splitCharacters, visible } from "./text.js";
 
 /** @import {Run} from "./run.js" */
-/** @import {Cell, PaneName, View} from "./types.js" */
+/** @import {Cell, PaneName, Scroll, View} from "./types.js" */
 
 /**
  * @typedef {{point: (cell: Cell | null) => void, select: (cell: Cell, reveal: boolean) => void,
@@ -15,6 +16,7 @@ import { blockOf, splitCharacters, visible } from "./text.js";
 
 const HEAD = 22;
 const NARROWEST_COLUMN = 92;
+const NUMBER_WIDTH = 16;
 const SPARE_ROWS = 2;
 
 /** @param {number} value @param {number} last */
@@ -73,12 +75,19 @@ export class Grid {
     };
   }
 
-  /** @param {Run} run @param {Cell | null} reveal A cell to bring into view. @param {boolean} centre */
-  draw(run, reveal, centre) {
+  /** Whether the columns are too narrow for a token each. */
+  get compact() {
+    return this.#size.column < NARROWEST_COLUMN;
+  }
+
+  /** @param {Run} run @param {Scroll | null} scroll */
+  draw(run, scroll) {
     this.#run = run;
     if (this.#prompt !== run.prompt) [this.#prompt, this.#beginnings] = [run.prompt, beginningsOf(run)];
     this.#measure(run);
-    if (reveal) this.#reveal(reveal, centre);
+    if (scroll?.corner)
+      this.element.scrollTo(scroll.corner.left * this.#size.column, scroll.corner.top * this.#size.row);
+    if (scroll?.cell) this.#reveal(scroll.cell, Boolean(scroll.centre));
     const { top, left, rows, columns } = this.window;
     const first = Math.max(0, Math.floor(top) - SPARE_ROWS);
     const end = Math.min(run.tokens.length, Math.ceil(top + rows) + SPARE_ROWS);
@@ -86,11 +95,13 @@ export class Grid {
       .map((_, column) => column)
       .slice(Math.max(0, Math.floor(left) - 1), Math.ceil(left + columns) + 1);
     const look = [run, String(shown), this.#size.column, this.#size.label, String(this.view.lenses), this.view.active];
+    const numbered = Math.ceil(NUMBER_WIDTH / this.#size.column);
     redraw(this.#head, look, () => [
       make("div.label.muted", { role: "columnheader" }, "Token ↓  Block →"),
-      ...shown.map((column) =>
-        this.#placed(make("div.cell", { role: "columnheader" }, blockOf(run.meta.sites[column])), column),
-      ),
+      ...shown.map((column) => {
+        const number = make(column % numbered ? "span.unseen" : "span", {}, blockOf(run.meta.sites[column]));
+        return this.#placed(make("div.cell", { role: "columnheader" }, number), column);
+      }),
     ]);
     for (const [position, element] of this.#rows) {
       if (position < first || position >= end) {
@@ -108,8 +119,9 @@ export class Grid {
    */
   #measure(run) {
     const width = this.element.clientWidth;
-    const label = width < 420 ? 112 : 148;
-    const fitting = within(Math.floor((width - label) / NARROWEST_COLUMN) - 1, run.columns.size - 1) + 1;
+    const label = width < 520 ? 112 : 148;
+    const wide = within(Math.floor((width - label) / NARROWEST_COLUMN) - 1, run.columns.size - 1) + 1;
+    const fitting = this.view.compact ? run.columns.size : wide;
     const before = this.window;
     const size = {
       row: this.view.lenses.length * (activePin(this.view) ? 35 : 21) + 1,
@@ -118,6 +130,7 @@ export class Grid {
     };
     const resized = JSON.stringify(size) !== JSON.stringify(this.#size);
     this.#size = size;
+    this.element.classList.toggle("compact", this.compact);
     styled(this.#sheet, {
       "--row": `${size.row}px`,
       "--label": `${label}px`,
@@ -169,6 +182,7 @@ export class Grid {
     const rows = this.view.lenses.map((lens) => run.row(lens, position));
     element.classList.toggle("begins", Boolean(begins));
     element.classList.toggle("generated", Boolean(token.generated));
+    element.classList.toggle("sink", position === SINK);
     redraw(element, [...look, whole, ...rows, ...rows.map((row) => row?.pins.size)], () => [
       make(
         "div.label",
@@ -177,6 +191,7 @@ export class Grid {
         make("span.token", {}, visible(token)),
         whole && make("span.muted.piece", {}, `of ${whole}`),
         begins && make("span.role", {}, begins),
+        position === SINK && make("span.tag", { title: SINK_NOTE }, "sink"),
       ),
       ...columns.map((column) => this.#placed(this.#cell(run, position, column), column)),
     ]);
@@ -186,24 +201,8 @@ export class Grid {
   #cell(run, position, column) {
     const pin = activePin(this.view);
     const readings = this.view.lenses.map((lens) => {
-      const row = run.row(lens, position);
-      const shade = shadeOf(run, row, column, pin);
-      const rank =
-        pin &&
-        row &&
-        make(
-          "span.rank",
-          {},
-          make("span.token", {}, visible(pin)),
-          make("b", {}, rankText(run.rank(row, column, pin.id))),
-        );
-      const reading = make(
-        shade === UNKNOWN ? "div.reading.unknown" : "div.reading",
-        { "data-lens": lens },
-        make("span.token", {}, topText(run, row, column)),
-        rank,
-      );
-      return shade > 0 ? styled(reading, { background: fillOf(shade, pin) }) : reading;
+      const place = { run, lens, position, column };
+      return this.compact ? compactReading(place, pin, this.#size.column) : wideReading(place, pin);
     });
     return make("div.cell", { role: "gridcell", id: `${this.pane}-${position}-${column}` }, ...readings);
   }

@@ -1,19 +1,20 @@
-// The page in front of a server: what its buttons do, and how it is remembered.
+// The page in front of a server: what its buttons do, and when it is remembered.
 
-import { linkTo, recalled, remember } from "./address.js";
-import { fetchModel, findToken, Outage } from "./api.js";
-import { $, field, make, onSubmit, remembered, showError } from "./dom.js";
-import { EMPTY, newEdit, sent, withTranscript } from "./draft.js";
+import { linkTo, readLink } from "./address.js";
+import { fetchModel, Outage, readTranscript } from "./api.js";
+import { $, field, make, onSubmit, remembered, showError, showText } from "./dom.js";
+import { EMPTY, newEdit } from "./draft.js";
 import { EXAMPLES } from "./examples.js";
 import { Form } from "./form.js";
-import { withPin } from "./pins.js";
+import { lastVisit, recalled, remember } from "./memory.js";
+import { Readings } from "./readings.js";
 import { Screen } from "./screen.js";
 import { Session } from "./session.js";
+import { Stash } from "./stash.js";
 
-/** @import {Snapshot} from "./address.js" */
+/** @import {Example} from "./examples.js" */
 /** @import {Run} from "./run.js" */
-/** @import {Lengths} from "./session.js" */
-/** @import {Draft, Model, View} from "./types.js" */
+/** @import {Draft, Lengths, Model, Snapshot, Transcript, View} from "./types.js" */
 
 // Browsers limit how often the address may change, and a held key would pass that.
 const REMEMBER_MS = 350;
@@ -21,25 +22,25 @@ const NARROW = matchMedia("(max-width: 1000px)");
 const ERRORS = ["load-error", "error", "edit-error", "pin-error", "paste-error"];
 
 /**
- * What a person would miss if it were replaced.
+ * What decides a run's tokens.
  * @param {Draft} draft
  */
-const contentOf = ({ chat, prompt, system, turns, message, edits }) =>
-  JSON.stringify([chat, prompt, system, turns, message, edits]);
+const inputText = ({ chat, prompt, system, turns }) => JSON.stringify(chat ? [system, turns] : prompt);
 
 export class Live {
   /** @type {Model | null} */
   #model = null;
-  /** @type {Draft | null} */
-  #setAside = null;
-  /** The content that an example put in the form, or that it started with. Replacing that loses nothing. */
-  #offered = contentOf(EMPTY);
   /**
-   * A link's runs, until they have arrived. A reload meanwhile must not forget them.
+   * The runs of a link or of an entry in the history, until they have arrived. A reload meanwhile must not forget them.
    * @type {Snapshot | null}
    */
   #restoring = null;
-  #failed = false;
+  #unreadLink = false;
+  /**
+   * The example in the form, until a run of it has begun. Only then have its pins been looked up.
+   * @type {Example | null}
+   */
+  #example = null;
   #timer = 0;
 
   /** @param {View} view */
@@ -48,60 +49,53 @@ export class Live {
     this.session = new Session(view, (begun) => this.#sessionChanged(begun));
     this.screen = new Screen(this.session, (needsReading) => {
       this.#rememberSoon();
-      if (needsReading && this.session.busy !== "running") this.#complete();
+      if (needsReading && this.session.busy !== "running") this.readings.complete();
     });
-    this.form = new Form(
-      () => this.#rememberSoon(),
-      () => view.selected?.position,
-    );
+    this.readings = new Readings(this.session, this.screen, () => this.#model);
+    this.form = new Form(() => view.selected?.position);
+    this.conversation = this.form.conversation;
+    this.stash = new Stash(this.form);
+    this.form.changed = () => this.#rememberSoon();
     field("token").value = remembered("sessionStorage", "token") ?? "";
     $("token").addEventListener("input", () => remembered("sessionStorage", "token", field("token").value));
-    onSubmit("form", () => this.#submit("error"));
-    onSubmit("edit-form", () => this.#submit("edit-error"));
-    onSubmit("pin-form", () => this.#pinTyped());
+    onSubmit("form", () => this.#send("error"));
+    onSubmit("edit-form", () => this.#send("edit-error"));
     onSubmit("paste-form", () => this.#loadTranscript());
     $("stop").addEventListener("click", () => this.#stop());
+    $("new-chat").addEventListener("click", () => this.#newChat());
     $("edit-clear").addEventListener("click", () => this.#clearEdits());
-    $("restore").addEventListener("click", () => this.#bringBack());
     $("link").addEventListener("click", () => this.#copyLink());
-    $("examples").append(
-      ...EXAMPLES.map((example) =>
-        make("button", { type: "button", click: () => this.#tryExample(example) }, example.name),
-      ),
-    );
+    for (const example of EXAMPLES)
+      $("examples").append(make("button", { type: "button", click: () => this.#tryExample(example) }, example.name));
     addEventListener("popstate", () => this.#recall());
     addEventListener("beforeunload", () => this.#rememberNow("keepAddress"));
+    const last = lastVisit();
+    if (last && !recalled()) this.stash.keep(last.snapshot.typed);
     this.#recall();
   }
 
   async load() {
     try {
-      const model = await fetchModel();
-      this.#rememberNow();
-      this.#model = model;
+      this.#model = await fetchModel();
     } catch (error) {
-      showError("load-error", error, () => this.load());
-      return;
+      return showError("load-error", error, () => this.load());
     }
-    const names = [...this.#model.lenses.keys()];
     $("model").textContent = this.#model.name;
-    $("load-error").hidden = true;
-    this.view.lenses = names.slice(0, 1);
-    this.screen.offerLenses([...names, "logit"]);
+    for (const id of ERRORS) showError(id, null);
+    this.screen.offerLenses([...this.#model.lenses.keys(), "logit"]);
     this.form.setModel(this.#model);
-    this.#recall();
-    this.screen.update();
+    this.#resume();
   }
 
   /** @returns {Snapshot} */
   get #snapshot() {
     const { shown, lengths } = this.#restoring ?? this.session;
-    return { shown, lengths, view: structuredClone(this.view), typed: this.form.read(), setAside: this.#setAside };
+    const typed = this.form.read();
+    return { shown, lengths, view: this.screen.state, typed, setAside: this.stash.draft, unreadLink: this.#unreadLink };
   }
 
   #rememberSoon() {
     $("edit-clear").hidden = !this.session.edited && !$("edits").children.length;
-    $("restore").hidden = !this.#setAside;
     this.#timer ||= setTimeout(() => this.#rememberNow(), REMEMBER_MS);
   }
 
@@ -109,209 +103,190 @@ export class Live {
   #rememberNow(how = "replace") {
     clearTimeout(this.#timer);
     this.#timer = 0;
-    // Before the model is known, the address may hold a link that has not been read, and the form has no edits.
-    if (this.#model) remember(this.#snapshot, how);
-    else if (history.state)
-      remember({ ...history.state, typed: { ...this.form.read(), edits: history.state.typed.edits } }, how);
-    else if (!location.hash) remember(this.#snapshot, how);
+    remember(this.#snapshot, how);
   }
 
+  /** Back will return to the runs that are about to be replaced, with their own text in the form. */
+  #addToHistory() {
+    const { shown } = this.session;
+    this.#restoring = null;
+    if (!shown) return;
+    remember({ ...this.#snapshot, typed: shown });
+    remember(this.#snapshot, "push");
+  }
+
+  /** What was typed comes back at once. Runs and links wait for the server. */
   #recall() {
-    clearTimeout(this.#timer);
-    this.#timer = 0;
-    if (!this.#model) {
-      if (history.state) this.form.write({ ...history.state.typed, edits: [] });
-      return;
+    const stored = recalled();
+    this.#unreadLink = stored ? Boolean(stored.unreadLink) : location.hash.length > 1;
+    if (stored) {
+      this.stash.draft = stored.setAside;
+      this.#open(stored);
     }
+    this.#resume();
+  }
+
+  /** @param {Snapshot} snapshot */
+  #open(snapshot) {
+    this.session.clear();
+    this.#example = null;
+    this.form.write({ ...EMPTY, ...snapshot.typed });
+    this.screen.restore(snapshot.view);
+    this.#restoring = snapshot.shown && { ...snapshot, typed: this.form.read() };
+  }
+
+  #resume() {
+    const model = this.#model;
+    if (!model) return;
     try {
-      const snapshot = recalled(this.#model);
-      if (!snapshot) return;
-      const { shown, typed, view, lengths } = snapshot;
-      this.session.stop();
-      this.session.base = this.session.edited = null;
-      this.#setAside =
-        snapshot.setAside ?? (history.state || contentOf(this.form.read()) === this.#offered ? null : this.form.read());
-      this.form.write(typed ?? shown ?? EMPTY);
-      Object.assign(this.view, view, view.lenses.length ? {} : { lenses: this.view.lenses });
-      this.screen.following = true;
-      if (view.selected) this.screen.select(view.selected, { cell: view.selected, centre: true });
-      this.#restoring = shown && snapshot;
-      if (shown) this.#run(shown, "error", { lengths });
-      this.#rememberSoon();
+      const linked = this.#unreadLink && readLink(model);
+      if (linked) {
+        this.stash.keep();
+        this.#open(linked);
+      }
     } catch (error) {
       showError("load-error", error);
     }
+    this.#unreadLink = false;
+    const known = this.view.lenses.filter((name) => name === "logit" || model.lenses.has(name));
+    this.view.lenses = known.length ? known : [...model.lenses.keys()].slice(0, 1);
+    if (this.#restoring?.shown) this.#run(this.#restoring.shown, "error", { lengths: this.#restoring.lengths });
+    this.screen.update();
   }
 
   /** @param {string} slot Where an error is shown. */
-  #submit(slot) {
-    const forms = ["form", "edit-form"].map((id) => /** @type {HTMLFormElement} */ ($(id)));
-    if (!forms.every((form) => form.reportValidity())) return;
-    if (!this.#model) return showError(slot, "The server has not answered yet.", () => this.load());
-    const typed = this.form.read();
-    const draft = {
-      ...sent(typed),
-      lens: this.view.lenses.find((name) => name !== "logit") ?? this.session.base?.lens ?? "",
-    };
-    const { shown } = this.session;
-    if (shown && contentOf(shown) !== contentOf(draft)) {
-      // Back returns to the run that this one replaces, with its own text in the form.
-      remember({ ...this.#snapshot, typed: shown });
-      remember(this.#snapshot, "push");
-    }
-    this.form.write(draft.chat ? { turns: draft.turns, message: draft.message } : { chat: false });
-    this.#restoring = null;
-    this.screen.following = !shown || contentOf({ ...shown, edits: [] }) !== contentOf({ ...draft, edits: [] });
-    this.#run(draft, slot, { keep: slot === "edit-error" });
+  #send(slot) {
+    if (!this.form.valid()) return;
+    if (this.#model && this.form.read().chat) this.conversation.send();
+    this.#submit(slot, slot === "edit-error");
   }
 
-  /** @param {Draft} draft @param {string} slot @param {{keep?: boolean, lengths?: Lengths}} options */
+  /**
+   * Run what the form says. A message that is typed but not sent stays in its box.
+   * @param {string} slot
+   * @param {boolean} keep Whether an unedited run of the same request may stay.
+   */
+  #submit(slot, keep) {
+    if (!this.form.valid()) return;
+    if (!this.#model) return showError(slot, "The server has not answered yet.", () => this.load());
+    const typed = this.form.read();
+    const [first] = this.#model.lenses.keys();
+    const lens = this.view.lenses.find((name) => name !== "logit") ?? this.session.base?.lens ?? first;
+    const draft = { ...typed, ...(typed.chat && this.conversation.question), lens };
+    const { shown } = this.session;
+    const newInput = !shown || inputText(shown) !== inputText(draft);
+    if (newInput || JSON.stringify(shown.edits) !== JSON.stringify(draft.edits)) this.#addToHistory();
+    this.#restoring = null;
+    if (draft.chat || draft.prompt !== this.#example?.prompt) this.#example = null;
+    if (newInput || this.#example) this.screen.follow(this.#example?.opensAt);
+    else this.screen.stay();
+    this.#run(draft, slot, { keep, pins: this.#example?.pins });
+  }
+
+  /** @param {Draft} draft @param {string} slot @param {{keep?: boolean, lengths?: Lengths, pins?: string[]}} options */
   async #run(draft, slot, options) {
     if (!this.#model) return;
     for (const id of ERRORS) showError(id, null);
-    this.#failed = false;
+    const before = this.session.base;
     try {
       if (!(await this.session.run(draft, this.#model, options))) return;
       this.#restoring = null;
+      this.readings.complete();
     } catch (error) {
-      this.#failed = true;
+      const keep = Boolean(options.keep) || this.session.base !== before;
       const aboutEdits = draft.edits.length && !(error instanceof Outage) && !/too long|first/.test(String(error));
-      showError(
-        aboutEdits ? "edit-error" : slot,
-        error,
-        error instanceof Outage ? () => this.#run(draft, slot, options) : undefined,
-      );
+      const retry = error instanceof Outage ? () => this.#tryAgain(slot, keep) : undefined;
+      showError(aboutEdits ? "edit-error" : slot, error, retry);
     }
-    this.#addAnswer();
+    const free = document.activeElement === document.body || document.activeElement?.matches("#run, #stop");
+    if (draft.chat && free) $("message").focus({ preventScroll: NARROW.matches });
     this.#rememberSoon();
-    if (!this.#failed) this.#complete();
+  }
+
+  /** @param {string} slot @param {boolean} keep */
+  #tryAgain(slot, keep) {
+    const untouched = JSON.stringify(this.#restoring?.typed) === JSON.stringify(this.form.read());
+    if (untouched) this.#resume();
+    else this.#submit(slot, keep);
   }
 
   /** @param {Run} [begun] */
   #sessionChanged(begun) {
+    const { base } = this.session;
     if (begun) {
-      const { selected } = this.view;
-      if (selected && !this.screen.following) this.screen.select(selected, { cell: selected, centre: true });
+      this.#example = null;
+      // A run that is only restored leaves a whole answer as it is.
+      const answers = begun === base && !(this.#restoring && this.conversation.answered);
+      if (answers && begun.draft?.chat) this.conversation.begin(begun.draft);
       // On a narrow screen the results lie below the form. Someone who is chatting stays with the chat.
-      const scroll = () => requestAnimationFrame(() => $("results").scrollIntoView());
-      if (NARROW.matches && (this.#restoring || !begun.request.chat)) requestAnimationFrame(scroll);
+      this.screen.begin(NARROW.matches && Boolean(this.#restoring || !begun.request.chat));
       this.#rememberSoon();
     }
+    if (base && this.conversation.current.incoming !== null) this.conversation.receive(base.completion, base.outcome);
     this.screen.update();
-  }
-
-  /** The unedited answer becomes the chat's next turn, if the chat in the form is still the one that was asked. */
-  #addAnswer() {
-    const { base } = this.session;
-    const { turns } = this.form.read();
-    if (!base?.draft?.chat || !base.completion || JSON.stringify(turns) !== JSON.stringify(base.draft.turns)) return;
-    const last = turns[turns.length - 1];
-    const continued = last.message.role === "assistant" && !base.request.add_generation_prompt;
-    if (!continued) turns.push({ message: { role: "assistant", content: base.completion }, answer: true });
-    else if (typeof last.message.content === "string") last.message.content += base.completion;
-    const free =
-      document.activeElement === document.body || document.activeElement?.matches("#run, #stop, #turns *, #message");
-    this.form.write({ turns });
-    if (free) $("message").focus();
-  }
-
-  async #complete() {
-    if (!this.#model || !this.session.incomplete) return;
-    showError("pin-error", null);
-    try {
-      await this.session.complete(this.#model);
-    } catch (error) {
-      showError("pin-error", `Some ranks or readouts are missing. ${/** @type {Error} */ (error).message}`, () =>
-        this.#complete(),
-      );
-    }
   }
 
   #stop() {
     const { busy } = this.session;
     this.session.stop();
     this.#restoring = null;
-    $("run").focus();
-    this.#addAnswer();
+    $(this.form.read().chat ? "message" : "run").focus({ preventScroll: true });
     this.#rememberSoon();
-    if (busy === "running") this.#complete();
-    else
-      showError("pin-error", "Some ranks or readouts are missing, since reading them was stopped.", () =>
-        this.#complete(),
-      );
+    if (busy === "running") this.readings.complete();
+    else this.readings.reportGaps("Reading them was stopped.");
   }
 
   #clearEdits() {
-    if (this.session.base?.done && this.session.busy === "running") this.session.stop();
-    this.session.edited = this.#restoring = null;
+    this.session.dropEdits();
+    this.#restoring = null;
     this.form.write({ edits: [] });
     showError("edit-error", null);
-    if (this.view.selected) this.screen.select({ ...this.view.selected, pane: "base" }, null);
-    this.screen.update();
-    this.#rememberSoon();
+    if (this.view.selected?.pane === "edited") this.screen.select({ ...this.view.selected, pane: "base" }, null);
+    if (!this.session.busy) this.readings.complete();
     $("edit-add").focus();
   }
 
-  async #pinTyped() {
-    const typed = field("pin-text").value;
-    showError("pin-error", null);
+  /** @param {Example} example */
+  #tryExample(example) {
+    const [token, other] = example.swap ?? [];
+    const edits = token ? [newEdit(this.#model?.sites ?? [], { kind: "swap", token, other })] : [];
+    this.session.stop();
+    this.stash.offer(() => this.form.write({ chat: false, prompt: example.prompt, edits }));
+    this.#example = example;
+    this.#submit("error", false);
+  }
+
+  #newChat() {
+    this.session.stop();
+    this.#addToHistory();
+    this.session.clear();
+    this.stash.offer(() => this.conversation.clear());
+    for (const id of [...ERRORS, "ignored"]) showError(id, null);
+    $("message").focus();
+  }
+
+  async #loadTranscript() {
+    /** @type {Transcript} */
+    let transcript;
     try {
-      this.screen.pin(await findToken(typed));
-      if (field("pin-text").value === typed) field("pin-text").value = "";
+      transcript = await readTranscript(field("transcript").value);
     } catch (error) {
-      showError("pin-error", error, error instanceof Outage ? () => this.#pinTyped() : undefined);
+      return showError("paste-error", error, error instanceof Outage ? () => this.#loadTranscript() : undefined);
     }
-  }
-
-  /**
-   * Put something else in the form, and keep what was typed where one click brings it back.
-   * @param {Partial<Draft>} changes
-   */
-  #replace(changes) {
-    if (contentOf(this.form.read()) !== this.#offered) this.#setAside = this.form.read();
-    this.form.write(changes);
-    this.#rememberSoon();
-  }
-
-  #bringBack() {
-    const [kept, current] = [this.#setAside, this.form.read()];
-    if (!kept) return;
-    this.#setAside = contentOf(current) === this.#offered ? null : current;
-    this.form.write(kept);
-    this.#rememberSoon();
-    $(kept.chat ? "message" : "prompt").focus();
-  }
-
-  /** @param {(typeof EXAMPLES)[number]} example */
-  async #tryExample({ prompt, pins, swap }) {
-    const edits = swap
-      ? [newEdit(this.#model?.sites ?? [], { kind: "swap", token: swap[0], other: swap[1], strength: "1" })]
-      : [];
-    this.#replace({ chat: false, prompt, edits });
-    this.#offered = contentOf(this.form.read());
-    const found = await Promise.allSettled(pins.map((text) => findToken(text)));
-    this.view.pins = found.flatMap((each) => (each.status === "fulfilled" ? [each.value] : [])).reduce(withPin, []);
-    this.view.active = this.view.pins[0]?.id ?? null;
-    this.#submit("error");
-    this.screen.following = true;
-  }
-
-  #loadTranscript() {
-    try {
-      this.#replace(withTranscript(this.form.read()));
-      showError("paste-error", null);
-      $("paste").removeAttribute("open");
-      $("message").focus();
-    } catch (error) {
-      showError("paste-error", error);
-    }
+    this.session.stop();
+    this.stash.keep();
+    this.form.load(transcript);
+    const { ignored } = transcript;
+    showText("ignored", ignored.length ? `These fields of the transcript were not read: ${ignored.join(", ")}.` : "");
+    this.#submit("error", false);
   }
 
   async #copyLink() {
-    const address = linkTo(this.#snapshot, this.#failed);
+    const { shown, lengths } = this.session;
+    const address = linkTo({ shown, lengths, view: this.screen.state });
     try {
       await navigator.clipboard.writeText(address);
-      $("notice").textContent = "Link copied.";
+      $("notice").textContent = shown ? "Link copied." : "Link copied. It holds no run, since none is on screen.";
       setTimeout(() => $("notice").replaceChildren(), 4000);
     } catch {
       prompt("Copy this link:", address);

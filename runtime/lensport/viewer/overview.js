@@ -1,13 +1,17 @@
 // A whole run in one small picture, with the grid's window drawn on it. Clicking or dragging in it moves the grid.
 
-import { make, styled } from "./dom.js";
+import { beginningsOf } from "./caption.js";
+import { make, redraw, styled } from "./dom.js";
 import { within } from "./grid.js";
 import { activePin, fillOf, resolved, shadeOf, UNKNOWN } from "./shading.js";
 
 /** @import {Grid} from "./grid.js" */
 /** @import {Run} from "./run.js" */
 
+const NAME_HEIGHT = 13;
+
 export class Overview {
+  #turns = make("div.turn-marks");
   #canvas = /** @type {HTMLCanvasElement} */ (make("canvas"));
   #window = make("div.window");
   #spot = make("div.spot");
@@ -23,6 +27,7 @@ export class Overview {
       "div.overview",
       { role: "img", "aria-label": label, title: label },
       this.#canvas,
+      this.#turns,
       this.#window,
       this.#spot,
     );
@@ -43,10 +48,27 @@ export class Overview {
     const key = String([run.version, height, theme, view.lenses[0], view.active]);
     if (run !== this.#run || key !== this.#painted) this.#paint(run, height);
     [this.#run, this.#painted] = [run, key];
+    const room = this.element.clientHeight;
+    redraw(this.#turns, [run, run.prompt, run.tokens.length, room], () => this.#turnMarks(run, room));
     const { top, left, rows, columns } = this.grid.window;
     this.#place(this.#window, run, top, left, rows, columns);
     this.#spot.hidden = view.selected?.pane !== pane;
     if (view.selected) this.#place(this.#spot, run, view.selected.position, view.selected.column, 1, 1);
+  }
+
+  /**
+   * A line where each message begins, with its role if there is room for that before the next.
+   * @param {Run} run
+   * @param {number} room The overview's height in pixels.
+   */
+  #turnMarks(run, room) {
+    const count = run.tokens.length;
+    const marks = [...beginningsOf(run)].filter(([position]) => position < count).sort(([a], [b]) => a - b);
+    return marks.map(([position, role], index) => {
+      const height = (((marks[index + 1]?.[0] ?? count) - position) * room) / count;
+      const mark = make("div", { "data-role": role }, height >= NAME_HEIGHT && make("span", {}, role));
+      return styled(mark, { top: `${(100 * position) / count}%` });
+    });
   }
 
   /**

@@ -1,13 +1,13 @@
 // One run on screen: its caption, its completion, its overview and its grid.
 
 import { captionOf, endingOf } from "./caption.js";
-import { $, make, redraw } from "./dom.js";
+import { $, keepingTheEnd, make, redraw } from "./dom.js";
 import { Grid } from "./grid.js";
 import { Overview } from "./overview.js";
 
 /** @import {GridEvents} from "./grid.js" */
 /** @import {Run} from "./run.js" */
-/** @import {Cell, PaneName, View} from "./types.js" */
+/** @import {PaneName, Scroll, View} from "./types.js" */
 
 export class Pane {
   #caption = make("p.caption");
@@ -36,17 +36,21 @@ export class Pane {
       make("span.partial", {}, partial),
     ]);
     this.#completion.hidden = !run.meta.max_new_tokens;
-    redraw(this.#completion, [run, run.tokens.length, run.done], () => [
+    const parts = () => [
       make("span.muted", {}, run.request.chat ? "Answer: " : "Completion: "),
       make("span.token", {}, run.completion),
       make("span.muted.ending", {}, run.done && ` (${endingOf(run)})`),
-    ]);
+    ];
+    const write = () => redraw(this.#completion, [run, run.tokens.length, run.done], parts);
+    // A saved result did not stream, so it is shown from its start.
+    if (run.draft) keepingTheEnd(this.#completion, write);
+    else write();
   }
 
-  /** @param {Run | null} run @param {{cell: Cell, centre: boolean} | null} reveal @param {string} theme */
-  drawGrid(run, reveal, theme) {
+  /** @param {Run | null} run @param {Scroll | null} scroll @param {string} theme */
+  drawGrid(run, scroll, theme) {
     if (!run?.columns.size) return;
-    this.grid.draw(run, reveal?.cell ?? null, reveal?.centre ?? false);
+    this.grid.draw(run, scroll);
     this.overview.draw(run, theme);
   }
 }

@@ -1,11 +1,12 @@
 // The pinned tokens: each chooses the shading, names its best cell and jumps there.
 
+import { bestCell, messagesOf } from "./best.js";
 import { $, make, redraw } from "./dom.js";
-import { dot } from "./shading.js";
+import { activePin, dot } from "./shading.js";
 import { blockOf, visible } from "./text.js";
 
 /** @import {Run} from "./run.js" */
-/** @import {Cell, PaneName, Pin, Token, View} from "./types.js" */
+/** @import {Cell, PaneName, Pin, PlacedToken, Token, View} from "./types.js" */
 
 /** @typedef {{toggle: (pin: Pin) => void, jump: (cell: Cell, pin: Pin) => void, remove: (pin: Pin) => void}} PinEvents */
 
@@ -22,6 +23,27 @@ export function withPin(pins, { id, text, bytes_base64 }) {
 }
 
 /**
+ * A button that names a pin's best cell among some tokens, and jumps there.
+ * @param {{view: View, pane: PaneName, run: Run, events: PinEvents}} where
+ * @param {Pin} pin
+ * @param {string} label
+ * @param {PlacedToken[]} tokens
+ */
+function bestButton({ view, pane, run, events }, pin, label, tokens) {
+  const best = bestCell(run, view.lenses[0], pin, tokens);
+  if (!best) return null;
+  const { position, column, rank } = best;
+  const place = `${pane === "edited" ? "edited, " : ""}block ${blockOf(run.meta.sites[column])}, position ${position}`;
+  const attributes = {
+    type: "button",
+    "data-key": `best-${pin.id}-${tokens[0].position}`,
+    title: "Position 0 and the rows of the pinned word itself are left out.",
+    click: () => events.jump({ pane, position, column }, pin),
+  };
+  return make("button.best", attributes, `${label} #${rank}: ${place}`);
+}
+
+/**
  * @param {View} view
  * @param {PaneName} pane
  * @param {Run | null} run
@@ -30,14 +52,19 @@ export function withPin(pins, { id, text, bytes_base64 }) {
  */
 export function drawPins(view, pane, run, busy, events) {
   // Finding a best cell reads the whole run, so it waits until that has arrived.
-  redraw($("pins"), [view.pins, view.active, view.lenses[0], run, busy || run?.version], () =>
+  const inputs = [view.pins, view.active, view.lenses[0], run, busy || run?.version];
+  const where = run && !busy ? { view, pane, run, events } : null;
+  redraw($("bests"), inputs, () => {
+    const pin = activePin(view);
+    if (!where || !pin) return [];
+    return messagesOf(where.run).flatMap(({ name, tokens }) => {
+      const button = bestButton(where, pin, "best", tokens);
+      return button ? [make("li", {}, make("b", {}, name), button)] : [];
+    });
+  });
+  redraw($("pins"), inputs, () =>
     view.pins.map((pin) => {
       const name = visible(pin);
-      const best = busy ? null : run?.best(view.lenses[0], pin.id);
-      const place =
-        run &&
-        best &&
-        `${pane === "edited" ? "edited, " : ""}block ${blockOf(run.meta.sites[best.column])}, position ${best.position}`;
       /** @param {string} key @param {() => void} click @param {Record<string, unknown>} more */
       const button = (key, click, more = {}) => ({ type: "button", "data-key": `${key}-${pin.id}`, click, ...more });
       return make(
@@ -52,12 +79,7 @@ export function drawPins(view, pane, run, busy, events) {
           dot(pin),
           make("span.token", {}, name),
         ),
-        best &&
-          make(
-            "button.best",
-            button("best", () => events.jump({ pane, position: best.position, column: best.column }, pin)),
-            `best #${best.rank}: ${place}`,
-          ),
+        where && bestButton(where, pin, "best", where.run.tokens),
         make(
           "button",
           button("remove", () => events.remove(pin), { "aria-label": `Unpin ${name}` }),

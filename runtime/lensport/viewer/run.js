@@ -2,7 +2,7 @@
 
 import { textOf } from "./text.js";
 
-/** @import {DoneLine, Draft, Line, MetaLine, PlacedToken, Ranked, Request, Result, Token, TokenLine} from "./types.js" */
+/** @import {DoneLine, Draft, Line, MetaLine, Outcome, PlacedToken, Ranked, Request, Token, TokenLine} from "./types.js" */
 
 /** One position through one lens, at every column. Long runs have millions of entries, hence the typed arrays. */
 export class Row {
@@ -29,9 +29,12 @@ export class Row {
     return entries.filter(({ id }) => id >= 0);
   }
 
-  /** @param {number} column @returns {Ranked[]} */
-  pinned(column) {
-    return [...this.pins].map(([id, own]) => entry(id, own[3 * column], own[3 * column + 1], own[3 * column + 2]));
+  /** @param {number} column @param {number[]} ids @returns {Ranked[]} */
+  pinned(column, ids) {
+    return ids.flatMap((id) => {
+      const own = this.pins.get(id);
+      return own ? [entry(id, own[3 * column], own[3 * column + 1], own[3 * column + 2])] : [];
+    });
   }
 }
 
@@ -57,7 +60,7 @@ export class Run {
   names = new Map();
   /** @type {DoneLine | null} */
   done = null;
-  /** @type {"running" | "done" | "stopped" | "failed"} */
+  /** @type {Outcome} */
   outcome = "running";
   version = 0;
 
@@ -114,26 +117,6 @@ export class Run {
   }
 
   /**
-   * Where a token ranks best; of equals, where it is likeliest.
-   * @param {string} lens
-   * @param {number} id
-   * @param {number} [only] One position to look at.
-   */
-  best(lens, id, only) {
-    let best = { position: 0, column: 0, rank: Number.POSITIVE_INFINITY, logprob: 0 };
-    for (let position = only ?? 0; position <= (only ?? this.tokens.length - 1); position++) {
-      const row = this.row(lens, position);
-      for (let column = 0; row && column < this.columns.size; column++) {
-        const rank = this.rank(row, column, id);
-        if (!rank || rank > best.rank) continue;
-        const logprob = row.pins.get(id)?.[3 * column + 2] ?? row.logprobs[column * row.k + rank - 1];
-        if (rank < best.rank || logprob > best.logprob) best = { position, column, rank, logprob };
-      }
-    }
-    return Number.isFinite(best.rank) ? best : null;
-  }
-
-  /**
    * The positions that lack this lens's readout, or one of these pins.
    * @param {string} lens
    * @param {number[]} ids
@@ -153,8 +136,14 @@ export class Run {
     for (const [lens, rows] of earlier.rows) this.rows.set(lens, rows.slice(0, count));
   }
 
+  /** @param {MetaLine} meta */
+  learnNames({ named_tokens = [] }) {
+    for (const token of named_tokens) if (!this.names.has(token.id)) this.names.set(token.id, token);
+  }
+
   /** @param {Line} line */
   add(line) {
+    if (line.kind === "meta") this.learnNames(line);
     if (line.kind === "prompt") this.prompt = line.tokens;
     if (line.kind === "done") [this.done, this.outcome] = [line, "done"];
     if (line.kind === "token") {
@@ -195,31 +184,5 @@ export class Run {
       }
     }
     this.version++;
-  }
-
-  /**
-   * The protocol's stream, through one lens and the logit lens. A partial run ends in an error line.
-   * @param {string} lens
-   * @returns {Generator<Line>}
-   */
-  *lines(lens) {
-    yield { ...this.meta, lens };
-    yield { kind: "prompt", tokens: this.prompt };
-    for (const token of this.tokens) {
-      /** @type {Result[]} */
-      const results = this.meta.sites.flatMap((site, column) =>
-        this.meta.modes.flatMap((mode) => {
-          const row = this.row(mode === "logit" ? mode : lens, token.position);
-          const top = row?.top(column).map((each) => ({ ...this.name(each.id), ...each })) ?? [];
-          return row && top.length ? [{ mode, site, top, pinned: row.pins.size ? row.pinned(column) : undefined }] : [];
-        }),
-      );
-      yield { kind: "token", ...token, results };
-    }
-    yield this.done ?? {
-      kind: "error",
-      code: this.outcome,
-      message: `this run is partial: it has ${this.tokens.length} positions`,
-    };
   }
 }

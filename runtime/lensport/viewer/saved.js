@@ -1,11 +1,12 @@
 // The page with one result inside it, and no server.
 
 import { $, field, onSubmit, showError } from "./dom.js";
+import { downloadsOf, save } from "./download.js";
 import { withPin } from "./pins.js";
 import { Run } from "./run.js";
 import { Screen } from "./screen.js";
 import { Session } from "./session.js";
-import { bytesOf, spellings } from "./text.js";
+import { approximateLenses, bytesOf, spellings } from "./text.js";
 
 /** @import {Line, MetaLine, Request, View} from "./types.js" */
 
@@ -19,13 +20,18 @@ export function openSaved({ request, messages, names }, view) {
   const run = new Run(messages[0], request, null);
   for (const [id, text] of Object.entries(names)) run.names.set(Number(id), { id: Number(id), text });
   for (const line of messages) run.add(line);
+  if (run.meta.approximate) approximateLenses.add(run.lens);
   const lenses = run.meta.modes.map((mode) => (mode === "logit" ? mode : run.lens));
-  const pins = /** @type {number[]} */ (request.pinned_token_ids ?? []).map((id) => run.name(id)).reduce(withPin, []);
+  const pinned = /** @type {number[]} */ (request.pinned_token_ids ?? []);
+  const pins = pinned.map((id) => run.name(id)).reduce(withPin, []);
   document.body.classList.add("saved");
   $("model").textContent = `${run.meta.model_repo} @ ${run.meta.model_revision.slice(0, 8)}`;
   session.base = run;
   screen.offerLenses(lenses);
   screen.change({ lenses: lenses.slice(0, 1), pins, active: pins[0]?.id ?? null });
+  $("download").addEventListener("click", () => {
+    for (const download of downloadsOf([run], view)) save(download, pinned);
+  });
   onSubmit("pin-form", () => {
     const byBytes = new Map([...run.names.values()].map((token) => [String(bytesOf(token)), token]));
     const token = spellings(field("pin-text").value)

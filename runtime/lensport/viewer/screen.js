@@ -1,5 +1,6 @@
 // Draws a session through a view, once a frame, and turns clicks and keys on the results into changes of that view.
 
+import { headline } from "./best.js";
 import { drawCurves } from "./curves.js";
 import { drawDecomposition, drawDetail } from "./detail.js";
 import { $, field, fill, make, redraw, remembered, saveFile, styled } from "./dom.js";
@@ -9,49 +10,25 @@ import { drawPins, withPin } from "./pins.js";
 import { activePin, fillOf, legendOf } from "./shading.js";
 import { lensName } from "./text.js";
 
-/** @import {Run} from "./run.js" */
 /** @import {Session} from "./session.js" */
-/** @import {Cell, PaneName, Token, View} from "./types.js" */
+/** @import {Cell, PaneName, Scroll, StoredView, Token, View} from "./types.js" */
 
 const PANES = /** @type {const} */ (["base", "edited"]);
 const DARK = matchMedia("(prefers-color-scheme: dark)");
-const SHOWN_RANKS = 10;
-// The band of the depth in which lenses show concepts best.
-const [EARLY, LATE] = [0.38, 0.92];
-
-/**
- * Where to look first: the shading pin's best cell, at the prompt's end if it ranks high there. With no pin, the lens's
- * surest cell there among the middle blocks.
- * @param {Run} run
- * @param {View} view
- * @returns {Cell | null}
- */
-function headline(run, view) {
-  const [lens] = view.lenses;
-  const position = run.tokens.slice(0, run.meta.prompt_length).findLastIndex((token) => run.row(lens, token.position));
-  const row = run.row(lens, position);
-  if (!row) return run.tokens.length ? { pane: "base", position: 0, column: 0 } : null;
-  if (view.active !== null) {
-    const here = run.best(lens, view.active, position);
-    // Looking everywhere reads the whole run, so that waits for its end.
-    const best = run.done && (!here || here.rank > SHOWN_RANKS) ? run.best(lens, view.active) : here;
-    if (best) return { pane: "base", position: best.position, column: best.column };
-  }
-  const columns = [...run.columns.values()].slice(
-    Math.floor(EARLY * run.columns.size),
-    Math.ceil(LATE * run.columns.size),
-  );
-  const surest = columns.reduce((first, second) =>
-    row.logprobs[second * row.k] > row.logprobs[first * row.k] ? second : first,
-  );
-  return { pane: "base", position, column: surest };
-}
 
 export class Screen {
-  /** Until someone chooses a cell or scrolls, the headline is chosen for them. */
-  following = true;
-  /** @type {{cell: Cell, centre: boolean} | null} */
-  #reveal = null;
+  /**
+   * Until someone chooses a cell or scrolls, the headline is chosen for them, at this word if there is one.
+   * @type {{word?: string} | null}
+   */
+  #following = {};
+  /** @type {Scroll | null} */
+  #scroll = null;
+  /**
+   * Where the grids go once the next run has begun.
+   * @type {Scroll | null}
+   */
+  #resumeAt = null;
   /** @type {Cell | null} */
   #pointed = null;
   #frame = 0;
@@ -86,11 +63,68 @@ export class Screen {
       $(id).addEventListener("change", () =>
         this.change({ lenses: [...new Set([field("lens").value, field("compare").value])].filter(Boolean) }),
       );
-    $("download").addEventListener("click", () => this.#download());
+    $("compact").addEventListener("change", () => this.change({ compact: field("compact").checked }));
     $("figure").addEventListener("click", () => this.#saveFigure());
     $("theme").addEventListener("click", () => this.#setTheme(this.#theme === "dark" ? "light" : "dark"));
     DARK.addEventListener("change", () => this.update());
     this.#setTheme(remembered("localStorage", "theme"));
+  }
+
+  /**
+   * A copy of the view to store, with where the grid is, or is on its way to.
+   * @returns {StoredView}
+   */
+  get state() {
+    const { selected } = this.view;
+    const { top, left, rows, columns } = this.panes.base.grid.window;
+    /** @param {number} at @param {number} start @param {number} count */
+    const inSight = (at, start, count) => start - 1 < at && at < start + count;
+    const showsCell = Boolean(
+      selected && inSight(selected.position, top, rows) && inSight(selected.column, left, columns),
+    );
+    const coming = this.#resumeAt ?? this.#scroll;
+    const here = { top: Number(top.toFixed(2)), left: Number(left.toFixed(2)), showsCell };
+    return structuredClone({ ...this.view, corner: coming || !this.session.base ? coming?.corner : here });
+  }
+
+  /**
+   * For runs that are about to begin.
+   * @param {StoredView} stored
+   */
+  restore({ corner, ...view }) {
+    Object.assign(this.view, view);
+    const cell = view.selected;
+    this.#following = cell ? null : {};
+    // In a smaller window than the one that it was stored from, a cell that was in sight stays in sight.
+    this.#resumeAt = corner ? { corner, cell: corner.showsCell ? cell : null } : cell && { cell, centre: true };
+    this.update();
+  }
+
+  /**
+   * The next run opens on its headline.
+   * @param {string} [word]
+   */
+  follow(word) {
+    this.#following = { word };
+    this.#resumeAt = null;
+  }
+
+  /** The next run opens on the cell that is chosen now. */
+  stay() {
+    this.#following = this.view.selected ? null : {};
+    this.#resumeAt = null;
+  }
+
+  /**
+   * A run has begun.
+   * @param {boolean} bringIntoView Whether the page should scroll to it.
+   */
+  begin(bringIntoView) {
+    const cell = this.#following ? null : this.view.selected;
+    this.#scroll = this.#resumeAt ?? (this.#scroll?.corner ? this.#scroll : cell && { cell, centre: true });
+    this.#resumeAt = null;
+    this.update();
+    if (bringIntoView) requestAnimationFrame(() => $("legend").scrollIntoView());
   }
 
   /** @param {string[]} names */
@@ -101,28 +135,28 @@ export class Screen {
   }
 
   /**
-   * Of the lenses or the pins. Rows may change their height, so the chosen cell is kept in view.
+   * Of the lenses, the pins or the layout. Rows may change their height, so the chosen cell is kept in view.
    * @param {Partial<View>} changes
    */
   change(changes) {
     Object.assign(this.view, changes);
-    if (this.view.selected) this.#reveal = { cell: this.view.selected, centre: false };
+    if (this.view.selected) this.#scroll = { cell: this.view.selected, centre: "compact" in changes };
     this.viewChanged(true);
     this.update();
   }
 
   /** @param {Token} token */
   pin(token) {
-    this.following = this.following && Boolean(this.session.busy);
+    if (!this.session.busy) this.#following = null;
     this.change({ pins: withPin(this.view.pins, token), active: token.id });
   }
 
-  /** @param {Cell} cell @param {{cell: Cell, centre: boolean} | null} reveal */
-  select(cell, reveal) {
+  /** @param {Cell} cell @param {Scroll | null} scroll */
+  select(cell, scroll) {
     this.view.selected = cell;
-    this.following = false;
+    this.#following = null;
     this.#pointed = null;
-    this.#reveal = reveal;
+    this.#scroll = scroll;
     this.viewChanged(false);
     this.update();
   }
@@ -136,17 +170,17 @@ export class Screen {
 
   #draw() {
     const { session, view } = this;
-    if (this.following && session.base) {
-      view.selected = headline(session.base, view);
-      this.#reveal = view.selected && { cell: view.selected, centre: true };
+    if (this.#following && session.base) {
+      view.selected = headline(session.base, view.lenses[0], activePin(view), this.#following.word);
+      this.#scroll = { cell: view.selected, centre: true };
     }
     const cell = [this.#pointed, view.selected].find((each) => each && this.#exists(each)) ?? null;
     const run = cell && session[cell.pane];
     this.#drawControls();
     for (const name of PANES) this.panes[name].drawText(session[name], Boolean(session.edited));
-    for (const name of PANES) this.panes[name].drawGrid(session[name], this.#reveal, this.#theme);
+    for (const name of PANES) this.panes[name].drawGrid(session[name], this.#scroll, this.#theme);
     // While rows still arrive, a cell may not be there yet, or may not yet have room to be in the middle.
-    if (session.busy !== "running" || !this.#reveal?.centre) this.#reveal = null;
+    if (session.busy !== "running" || !(this.#scroll?.centre || this.#scroll?.corner)) this.#scroll = null;
     const pin = (/** @type {Token} */ token) => this.pin(token);
     drawDetail(run, cell, view, pin);
     drawCurves(run, cell, view);
@@ -158,6 +192,7 @@ export class Screen {
     const [last, pin] = [session.runs.at(-1), activePin(view)];
     field("lens").value = view.lenses[0];
     field("compare").value = view.lenses[1] ?? "";
+    field("compact").checked = view.compact;
     field("stop").disabled = !session.busy;
     field("download").disabled = field("figure").disabled = !last;
     $("welcome").hidden = Boolean(last);
@@ -194,8 +229,7 @@ export class Screen {
   }
 
   #letGo() {
-    this.following = false;
-    this.#reveal = null;
+    this.#following = this.#scroll = null;
   }
 
   /** @param {Cell} cell */
@@ -213,6 +247,7 @@ export class Screen {
     );
     if (own.matches(":hover") || (own.matches(":focus") && !other.matches(":hover")))
       other.scrollTo(own.scrollLeft, own.scrollTop);
+    this.viewChanged(false);
     this.update();
   }
 
@@ -227,23 +262,6 @@ export class Screen {
       remembered("localStorage", "theme", theme);
     }
     this.update();
-  }
-
-  /** A file for each run, and for each lens that is shown. The logit lens is in all of them. */
-  #download() {
-    for (const run of this.session.runs) {
-      const named = this.view.lenses.filter((lens) => lens !== "logit" && run.canRead(lens));
-      for (const lens of named.length ? named : [run.lens]) {
-        const name = ["lensport", lens !== "jacobian" && lens, run.edits.length && "edited", !run.done && "partial"]
-          .filter(Boolean)
-          .join("-");
-        saveFile(
-          `${name}.ndjson`,
-          Array.from(run.lines(lens), (line) => `${JSON.stringify(line)}\n`),
-          "application/x-ndjson",
-        );
-      }
-    }
   }
 
   #saveFigure() {

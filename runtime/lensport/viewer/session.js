@@ -1,12 +1,11 @@
 // The runs that are shown, and all the server's work on them. A run is replaced only once its successor has begun.
 
-import { analyze, ask } from "./api.js";
+import { analyze, ask, findTokens } from "./api.js";
 import { inputOf, interventionsOf, requestOf } from "./draft.js";
+import { withPin } from "./pins.js";
 import { Run } from "./run.js";
 
-/** @import {Draft, Model, PaneName, Request, Token, View} from "./types.js" */
-
-/** @typedef {Partial<Record<PaneName, number>>} Lengths Of runs that were stopped. */
+/** @import {Draft, Lengths, Model, PaneName, Request, Token, View} from "./types.js" */
 
 /** @param {unknown} first @param {unknown} second */
 const same = (first, second) => JSON.stringify(first) === JSON.stringify(second);
@@ -30,6 +29,11 @@ export class Session {
   /** @type {"running" | "filling" | null} */
   busy = null;
   #controller = new AbortController();
+  /**
+   * How far the edits of the draft that is being run have come.
+   * @type {"waiting" | "running" | "dropped" | null}
+   */
+  #edits = null;
 
   /** @param {View} view @param {(begun?: Run) => void} changed */
   constructor(view, changed) {
@@ -39,6 +43,10 @@ export class Session {
 
   get runs() {
     return [this.base, this.edited].filter((run) => run !== null);
+  }
+
+  get pinnedIds() {
+    return this.view.pins.map((pin) => pin.id);
   }
 
   /**
@@ -62,44 +70,65 @@ export class Session {
   stop() {
     this.#controller.abort();
     for (const run of this.runs) if (run.outcome === "running") run.outcome = "stopped";
-    this.busy = null;
+    this.busy = this.#edits = null;
+    this.changed();
+  }
+
+  clear() {
+    this.stop();
+    this.base = this.edited = null;
+  }
+
+  /** The edited run goes, whether it is over, under way or still to come. The unedited one goes on. */
+  dropEdits() {
+    if (this.#edits === "waiting") this.#edits = "dropped";
+    if (this.#edits === "running") this.stop();
+    this.edited = null;
     this.changed();
   }
 
   /**
-   * Run a draft, and then its edits. With `keep`, an unedited run that has the same request stays as it is.
+   * Run a draft, and then its edits. With `keep`, an unedited run that has the same request stays as it is. `pins` are
+   * texts that take the place of the view's pins.
    * @param {Draft} draft
    * @param {Model} model
-   * @param {{keep?: boolean, lengths?: Lengths}} options
+   * @param {{keep?: boolean, lengths?: Lengths, pins?: string[]}} options
    */
-  run(draft, model, { keep = false, lengths = {} }) {
+  run(draft, model, { keep = false, lengths = {}, pins }) {
     return this.#work("running", async (signal) => {
+      this.#edits = "waiting";
       const request = requestOf(draft, model);
-      const { interventions, tokens } = await interventionsOf(draft, model, signal);
+      if (pins) {
+        this.view.pins = (await findTokens(pins, signal)).reduce(withPin, []);
+        this.view.active = this.view.pins[0]?.id ?? null;
+      }
+      const interventions = await interventionsOf(draft, model, signal);
       const earlier = { base: this.base, edited: this.edited };
-      /** @param {PaneName} pane @param {Request} asked @param {Token[]} named */
-      const stream = async (pane, asked, named) => {
+      /** @param {PaneName} pane @param {Request} asked */
+      const stream = async (pane, asked) => {
         const kept = draft.chat ? await this.#keptPositions(earlier[pane], asked, inputOf(draft, model), signal) : 0;
         await this.#stream({ ...asked, read_from: kept || undefined }, lengths[pane], signal, (meta) => {
           const run = new Run(meta, asked, draft);
           if (kept && earlier[pane]) run.inherit(earlier[pane], kept);
-          for (const token of named) run.names.set(token.id, token);
           this.edited = null;
           this[pane] = run;
           return run;
         });
       };
-      if (!(keep && this.base?.done && same(this.base.request, request))) await stream("base", request, []);
+      if (!(keep && this.base?.done && same(this.base.request, request))) await stream("base", request);
+      if (!interventions.length || this.#edits !== "waiting") {
+        this.edited = null;
+        return;
+      }
+      this.#edits = "running";
       // The same seed makes the same draws, so that only the edit can change the completion.
-      if (interventions.length)
-        await stream("edited", { ...request, seed: this.base?.meta.seed, interventions }, tokens);
-      else this.edited = null;
+      await stream("edited", { ...request, seed: this.base?.meta.seed, interventions });
     });
   }
 
   /** Whether the view needs readouts that the runs lack: a new pin's ranks, or another lens. */
   get incomplete() {
-    const ids = this.view.pins.map((pin) => pin.id);
+    const ids = this.pinnedIds;
     return this.runs.some((run) => this.view.lenses.some((lens) => run.canRead(lens) && run.lacking(lens, ids).length));
   }
 
@@ -114,6 +143,16 @@ export class Session {
           await this.#fill(run, lens, model, signal);
       }
     });
+  }
+
+  /**
+   * Read what a run lacks through these lenses, beside any other work, which it neither stops nor waits for.
+   * @param {Run} run
+   * @param {string[]} lenses
+   * @param {Model} model
+   */
+  async readWhole(run, lenses, model) {
+    for (const lens of lenses) await this.#fill(run, lens, model, new AbortController().signal);
   }
 
   /**
@@ -133,7 +172,7 @@ export class Session {
       for (const run of this.runs) if (run.outcome === "running") run.outcome = "failed";
       throw error;
     } finally {
-      if (!signal.aborted) this.busy = null;
+      if (!signal.aborted) this.busy = this.#edits = null;
       this.changed();
     }
     return !signal.aborted;
@@ -163,7 +202,7 @@ export class Session {
   async #stream(request, length, signal, begin) {
     /** @type {Run | undefined} */
     let run;
-    for await (const line of analyze({ ...request, pinned_token_ids: this.view.pins.map((pin) => pin.id) }, signal)) {
+    for await (const line of analyze({ ...request, pinned_token_ids: this.pinnedIds }, signal)) {
       if (run && run.tokens.length === length && line.kind !== "prompt") {
         run.outcome = "stopped";
         return;
@@ -181,7 +220,7 @@ export class Session {
    * @param {AbortSignal} signal
    */
   async #fill(run, lens, model, signal) {
-    const ids = this.view.pins.map((pin) => pin.id);
+    const ids = this.pinnedIds;
     const positions = run.lacking(lens, ids);
     if (!positions.length) return;
     const request = {
@@ -198,6 +237,7 @@ export class Session {
       logprobs: true,
     };
     for await (const line of analyze(request, signal)) {
+      if (line.kind === "meta") run.learnNames(line);
       if (line.kind === "token") run.addResults(line, lens);
       this.changed();
     }

@@ -51,6 +51,21 @@ export function resolved(colour) {
 export const topText = (run, row, column) =>
   row && row.ids[column * row.k] >= 0 ? visible(run.name(row.ids[column * row.k])) : "";
 
+/**
+ * How many blocks in a row have this column's top token, or 0 if the block before has it too. A compact grid writes a
+ * token once, across all of them.
+ * @param {Row | undefined} row
+ * @param {number} column
+ */
+export function stretchAt(row, column) {
+  if (!row) return 1;
+  const top = (/** @type {number} */ at) => row.ids[at * row.k];
+  if (top(column - 1) === top(column)) return 0;
+  let length = 1;
+  while (top(column + length) === top(column)) length++;
+  return length;
+}
+
 /** @param {number} rank 0 is not known. */
 export const rankText = (rank) => (rank ? `#${rank < 10_000 ? rank : `${Math.round(rank / 1000)}k`}` : "?");
 

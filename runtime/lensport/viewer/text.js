@@ -25,9 +25,23 @@ export const textOf = (tokens) => new TextDecoder().decode(Uint8Array.from(token
 /** @param {number} number @param {number} digits */
 const hex = (number, digits) => number.toString(16).toUpperCase().padStart(digits, "0");
 
-/** @param {string} text */
-const marked = (text) =>
-  text.replace(/[ \p{C}\p{Zl}\p{Zp}]/gu, (c) => MARKS.get(c) ?? `‹U+${hex(c.codePointAt(0) ?? 0, 4)}›`);
+// Spaces of every kind, control characters, and others that are drawn as nothing, such as the blank Braille cell.
+const BLANKS = /[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}\u2800]/gu;
+
+/** @param {string} character */
+const markOf = (character) => MARKS.get(character) ?? `‹U+${hex(character.codePointAt(0) ?? 0, 4)}›`;
+
+/**
+ * A combining mark with no letter before it sits on a dotted circle, as in Unicode's own charts.
+ * @param {string} text
+ */
+const marked = (text) => text.replace(BLANKS, markOf).replace(/(?<=^|[·↵⇥›])(?=\p{M})/gu, "◌");
+
+/**
+ * Running text on one line. Only control characters, such as line breaks, are marked.
+ * @param {string} text
+ */
+export const oneLine = (text) => text.replace(/[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\ufffe\uffff]/gu, markOf);
 
 /**
  * Each whole character, or stray byte (with no `character`), and where it lies.
@@ -86,7 +100,8 @@ export function spellings(typed) {
 
 /** @param {string} typed */
 function unmarked(typed) {
-  return [...typed.matchAll(/‹([0-9A-F]{2})›|‹U\+((?:10|[0-9A-F])?[0-9A-F]{4})›|./gisu)].flatMap(
+  const bare = typed.replace(/◌(?=\p{M})/gu, "");
+  return [...bare.matchAll(/‹([0-9A-F]{2})›|‹U\+((?:10|[0-9A-F])?[0-9A-F]{4})›|./gisu)].flatMap(
     ([character, byte, point]) => {
       if (byte) return [Number.parseInt(byte, 16)];
       return [
@@ -101,8 +116,17 @@ function unmarked(typed) {
 /** @param {string} site */
 export const blockOf = (site) => site.replace(/^block\.0*(\d+)\.post$/, "$1");
 
+/**
+ * The mean-field lenses, which the manifest or a saved result names. They are never shown without saying so.
+ * @type {Set<string>}
+ */
+export const approximateLenses = new Set();
+
 /** @param {string} name */
-export const lensName = (name) => ({ logit: "Logit lens", jacobian: "Jacobian lens" })[name] ?? `Lens ${name}`;
+export function lensName(name) {
+  if (approximateLenses.has(name)) return `${name === "jacobian" ? "Mean-field lens" : `Lens ${name}`} (approximation)`;
+  return { logit: "Logit lens", jacobian: "Jacobian lens" }[name] ?? `Lens ${name}`;
+}
 
 /**
  * "3,5-8" for [3, 5, 6, 7, 8].

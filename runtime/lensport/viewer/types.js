@@ -11,7 +11,7 @@
  * @typedef {{kind: "error", code: string, message: string}} ErrorLine
  * @typedef {{kind: "meta", model_repo: string, model_revision: string, sites: string[], modes: string[],
  *   prompt_length: number, max_new_tokens: number, lens?: string, seed?: number, ignored?: string[],
- *   interventions?: Intervention[]}} MetaLine
+ *   interventions?: Intervention[], named_tokens?: Token[], approximate?: boolean}} MetaLine
  * @typedef {MetaLine | PromptLine | TokenLine | DoneLine | ErrorLine} Line
  * @typedef {{kind: string, sites: string[], token_id?: number, with_token_id?: number, strength?: number,
  *   positions?: number[]}} Intervention
@@ -27,21 +27,45 @@
  */
 
 /**
- * A draft is all that is typed, as it is typed. An `answer` is a turn that the model wrote and nobody has changed.
- * @typedef {{message: Message, answer?: boolean}} Turn
- * @typedef {{kind: string, token: string, other: string, strength: string, first: string, last: string,
- *   positions: string}} EditDraft
- * @typedef {{chat: boolean, prompt: string, system: string, turns: Turn[], message: string, transcript: string,
- *   thinking: boolean, extras: Record<string, unknown>, newTokens: string, temperature: string, seed: string,
- *   topK: string, words: boolean, edits: EditDraft[], lens: string}} Draft
+ * An `answer` is a turn that the model wrote and nobody has changed. Its `prefill` is the start that someone gave it,
+ * and `partial` says why it ends early. A chat's `message` is not sent yet, and `extras` are a transcript's tools and
+ * template settings.
+ * @typedef {{message: Message, answer?: boolean, prefill?: string, partial?: "stopped" | "failed",
+ *   pasted?: boolean}} Turn
+ * @typedef {{system: string, turns: Turn[], message: string, extras: Record<string, unknown>}} Chat
+ * @typedef {{chat: Message[], tools: object[] | null, chat_template_kwargs: Record<string, unknown> | null,
+ *   ignored: string[]}} Transcript
+ * @typedef {"running" | "done" | "stopped" | "failed"} Outcome
  */
 
 /**
- * A view is how the runs are looked at. `lenses` has one name, or two to compare; "logit" is the logit lens.
+ * A draft is all that is typed, as it is typed.
+ * @typedef {{kind: string, token: string, other: string, strength: string, first: string, last: string,
+ *   positions: string}} EditDraft
+ * @typedef {Chat & {chat: boolean, prompt: string, transcript: string, thinking: boolean, newTokens: string,
+ *   temperature: string, seed: string, topK: string, words: boolean, edits: EditDraft[], lens: string}} Draft
+ */
+
+/**
+ * A view is how the runs are looked at. `lenses` has one name, or two to compare; "logit" is the logit lens. `compact`
+ * squeezes all the blocks into the grid's width. A stored view also has the row and column at the grid's `corner`, and
+ * whether the chosen cell was in sight from there.
  * @typedef {"base" | "edited"} PaneName
  * @typedef {{pane: PaneName, position: number, column: number}} Cell
  * @typedef {Token & {colour: number}} Pin
- * @typedef {{lenses: string[], pins: Pin[], active: number | null, selected: Cell | null}} View
+ * @typedef {{lenses: string[], pins: Pin[], active: number | null, selected: Cell | null, compact: boolean}} View
+ * @typedef {{top: number, left: number, showsCell: boolean}} Corner
+ * @typedef {View & {corner?: Corner}} StoredView
+ * @typedef {{cell?: Cell | null, centre?: boolean, corner?: Corner}} Scroll Where a grid is to be moved.
+ */
+
+/**
+ * A snapshot is the whole page. `shown` gives the runs on screen, and `lengths` says where those that are partial
+ * ended. `typed` is in the form, and `setAside` in the stash. With `unreadLink`, the address holds a link that waits
+ * for the server.
+ * @typedef {Partial<Record<PaneName, number>>} Lengths
+ * @typedef {{shown: Draft | null, lengths: Lengths, view: StoredView, typed: Draft, setAside: Draft | null,
+ *   unreadLink?: boolean}} Snapshot
  */
 
 export {};
