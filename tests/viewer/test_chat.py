@@ -157,7 +157,7 @@ def test_axe_finds_nothing_serious_and_nothing_spills_over(width, theme, page, s
     expect(page.locator("#edited .ending")).not_to_be_empty()
     page.select_option("#compare", "logit")
     page.locator("#detail .entry").first.click()
-    pin(page, "several")
+    pin(page, "?!?")
     expect(page.locator("#pin-error")).to_be_visible()
     assert serious() == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

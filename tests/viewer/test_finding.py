@@ -220,14 +220,14 @@ def test_on_a_phone_stop_and_the_chosen_cells_list_are_on_the_screen(page, bundl
     with hosting(bundle) as (server, _, gate):
         run(visit(page, server.url), "On a phone", 50)
         gate.allow_one()
-        expect(page.locator("#base-2-0")).to_be_in_viewport(ratio=1)
+        expect(page.locator("#base-2-1")).to_be_in_viewport(ratio=1)
         expect(page.locator("#run")).not_to_be_in_viewport()
         expect(page.locator("#stop")).to_be_in_viewport(ratio=1)
         page.click("#stop")
         commands.wait_until(lambda: "stopped" in page.locator("#status").text_content())
-    page.click("#base-2-0")
-    expect(page.locator("#detail h2")).to_contain_text("Block 0, position 2")
-    for part in ("#base-2-0", "#detail h2", "#detail .entry >> nth=7"):
+    page.click("#base-2-1")
+    expect(page.locator("#detail h2")).to_contain_text("Block 1, position 2")
+    for part in ("#base-2-1", "#detail h2", "#detail .entry >> nth=7"):
         expect(page.locator(part)).to_be_in_viewport(ratio=0.9)
     assert spelled(page) == "On·a·phone"
 

@@ -61,7 +61,7 @@ def test_a_pin_labels_its_ranks_names_its_best_cell_and_jumps_there(page, server
     expect(page.locator("#pins .token")).to_have_text(["·q", "\u2039E6\u203a", "↵", "·z", "·y", "·x"])
     colours = page.eval_on_selector_all("#pins .dot", "dots => dots.map(dot => getComputedStyle(dot).backgroundColor)")
     assert len(set(colours)) == 6
-    pin(page, "several")
+    pin(page, "?!?")
     expect(page.locator("#pin-error")).to_contain_text("not one token")
 
 

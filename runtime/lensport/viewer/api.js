@@ -17,6 +17,9 @@ const FROZEN = "The server has stopped answering. It may be frozen or overloaded
 /** A failure that may pass, so that trying again is worth offering. */
 export class Outage extends Error {}
 
+/** Typed text that the model has as several tokens. It can be followed as a phrase, but not edited. */
+export class SeveralTokens extends Error {}
+
 /** @param {string} path */
 const address = (path) => `${location.origin}${location.pathname.replace(/\/?$/, "/")}${path}`;
 
@@ -167,5 +170,7 @@ export async function findToken(typed, signal) {
     { text: new TextDecoder().decode(Uint8Array.from(spellings(typed)[0])) },
     signal,
   );
-  throw new Error(`“${typed}” is not one token. It splits as ${tokens.map(visible).join(" | ")}, so try one of those.`);
+  throw new SeveralTokens(
+    `“${typed}” is not one token. It splits as ${tokens.map(visible).join(" | ")}, so try one of those.`,
+  );
 }

@@ -1,12 +1,14 @@
 // The cells that are worth a look: where a pin ranks best, in a run and in each of its messages, and where to open.
 
 import { SINK } from "./caption.js";
+import { isPhrase, levelOf, measureOf } from "./measures.js";
 import { textOf } from "./text.js";
 
 /** @import {Run} from "./run.js" */
 /** @import {Cell, Pin, PlacedToken} from "./types.js" */
 
-const HIGH_RANK = 10;
+// A rank of 10 or better, or a score of 4 or more.
+const HIGH_LEVEL = 3;
 // The band of the depth in which lenses show concepts best.
 const [EARLY, LATE] = [0.38, 0.92];
 
@@ -14,26 +16,27 @@ const [EARLY, LATE] = [0.38, 0.92];
 const wordOf = (text) => text.trim().toLowerCase() || text;
 
 /**
- * Where a pin ranks best among some tokens' rows; of equals, where it is likeliest. The sink is left out, and so are
- * the rows of the pinned word itself, which any lens would only repeat.
+ * Where a pin does best among some tokens' rows; of equal ranks, where it is likeliest. The sink is left out, and so
+ * are the rows of a pinned token itself, which any lens would only repeat.
  * @param {Run} run
  * @param {string} lens
  * @param {Pin} pin
  * @param {PlacedToken[]} tokens
  */
 export function bestCell(run, lens, pin, tokens = run.tokens) {
-  let best = { position: 0, column: 0, rank: Number.POSITIVE_INFINITY, logprob: 0 };
+  const { read, merit } = measureOf(pin);
+  let best = null;
   for (const { position, text } of tokens) {
     const row = run.row(lens, position);
-    if (!row || position === SINK || wordOf(text) === wordOf(pin.text)) continue;
+    if (!row || position === SINK || (!isPhrase(pin) && wordOf(text) === wordOf(pin.text))) continue;
     for (let column = 0; column < run.columns.size; column++) {
-      const rank = run.rank(row, column, pin.id);
-      if (!rank || rank > best.rank) continue;
-      const logprob = row.pins.get(pin.id)?.[3 * column + 2] ?? row.logprobs[column * row.k + rank - 1];
-      if (rank < best.rank || logprob > best.logprob) best = { position, column, rank, logprob };
+      const value = read(run, row, column, pin);
+      if (Number.isNaN(value) || (best && merit(value) < merit(best.value))) continue;
+      const logprob = row.pins.get(pin.id)?.[3 * column + 2] ?? row.logprobs[column * row.k + value - 1];
+      if (!best || value !== best.value || logprob > best.logprob) best = { position, column, value, logprob };
     }
   }
-  return Number.isFinite(best.rank) ? best : null;
+  return best;
 }
 
 /**
@@ -68,7 +71,7 @@ export function headline(run, lens, pin, word) {
     // Looking further reads the whole run, so that waits for its end.
     const places = run.done && !named ? [[token], prompt, run.tokens] : [[token]];
     const cells = places.map((tokens) => bestCell(run, lens, pin, tokens));
-    const best = cells.find((cell) => cell && cell.rank <= HIGH_RANK) ?? cells.at(-1);
+    const best = cells.find((cell) => cell && levelOf(pin, cell.value) >= HIGH_LEVEL) ?? cells.at(-1);
     if (best) return { pane: "base", position: best.position, column: best.column };
   }
   const count = run.columns.size;

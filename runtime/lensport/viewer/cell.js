@@ -1,8 +1,8 @@
 // What one cell of the grid shows through one lens: in full, or in a column that is too narrow for a token.
 
 import { make, styled } from "./dom.js";
-import { fillOf, rankText, shadeOf, stretchAt, topText, UNKNOWN } from "./shading.js";
-import { visible } from "./text.js";
+import { measured, measureOf, pinName, valueText } from "./measures.js";
+import { fillOf, shadeOf, stretchAt, topText, UNKNOWN } from "./shading.js";
 
 /** @import {Run} from "./run.js" */
 /** @import {Pin} from "./types.js" */
@@ -27,11 +27,10 @@ function shaded({ run, lens, position, column }, pin, ...children) {
 export function wideReading(place, pin) {
   const { run, lens, position, column } = place;
   const row = run.row(lens, position);
-  const rank =
-    pin &&
-    row &&
-    make("span.rank", {}, make("span.token", {}, visible(pin)), make("b", {}, rankText(run.rank(row, column, pin.id))));
-  return shaded(place, pin, make("span.token", {}, topText(run, row, column)), rank);
+  const top = make("span.token", {}, topText(run, row, column));
+  if (!pin || !row) return shaded(place, pin, top);
+  const value = make("b", {}, valueText(pin, measured(run, row, column, pin)));
+  return shaded(place, pin, top, make("span.rank", {}, make("span.token", {}, pinName(pin)), value));
 }
 
 /**
@@ -44,13 +43,17 @@ export function compactReading(place, pin, width) {
   const { run, lens, position, column } = place;
   const row = run.row(lens, position);
   const [top, stretch] = [topText(run, row, column), stretchAt(row, column)];
-  const rank = pin ? run.rank(row, column, pin.id) : 0;
+  const value = pin ? measured(run, row, column, pin) : Number.NaN;
+  const number = pin && !Number.isNaN(value) ? measureOf(pin).brief(value) : "";
   const reading = shaded(
     place,
     pin,
     stretch * width >= SHORTEST_WORD && styled(make("span.token", {}, top), { width: `${stretch * width - 3}px` }),
-    rank > 0 && String(rank).length * DIGIT <= width && make("b", {}, String(rank)),
+    number !== "" && number.length * DIGIT <= width && make("b", {}, number),
   );
   reading.classList.toggle("first", stretch > 0);
-  return Object.assign(reading, { role: "img", ariaLabel: `${top || "Not read"} ${pin ? rankText(rank) : ""}`.trim() });
+  return Object.assign(reading, {
+    role: "img",
+    ariaLabel: `${top || "Not read"} ${pin ? valueText(pin, value) : ""}`.trim(),
+  });
 }

@@ -1,29 +1,31 @@
-// The pins' ranks at the chosen cell, and as curves along its row and its column.
+// The pins' ranks and scores at the chosen cell, and as curves along its row and its column.
 
 import { $, make, redraw, shape, styled } from "./dom.js";
+import { measured, measureOf, pinName, RANK, SCORE } from "./measures.js";
 import { colourOf, dot } from "./shading.js";
-import { blockOf, lensName, visible } from "./text.js";
+import { blockOf, lensName } from "./text.js";
 
 /** @import {Run} from "./run.js" */
 /** @import {Cell, Pin, View} from "./types.js" */
 
 const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [236, 116, 40, 9, 98];
-const TICKS = ["1", "10", "100", "1k", "10k", "100k"];
 
 /**
  * @param {string} title
  * @param {string[]} labels One for each step.
  * @param {number} here
- * @param {Pin[]} pins
- * @param {(pin: Pin, step: number) => number} rankAt
+ * @param {Pin[]} pins All tokens, or all phrases.
+ * @param {(pin: Pin, step: number) => number} valueAt
  */
-function chart(title, labels, here, pins, rankAt) {
+function chart(title, labels, here, pins, valueAt) {
+  const { height, ticks } = measureOf(pins[0]);
   const x = (/** @type {number} */ step) => LEFT + (step * (WIDTH - LEFT - 10)) / Math.max(1, labels.length - 1);
-  const y = (/** @type {number} */ rank) => TOP + (Math.log10(rank) * (BOTTOM - TOP)) / 5.4;
+  const y = (/** @type {number} */ value) => TOP + height(value) * (BOTTOM - TOP);
   const paths = pins.map((pin) => {
-    const ranks = labels.map((_, step) => rankAt(pin, step));
-    const steps = ranks.map((rank, step) =>
-      rank ? `${ranks[step - 1] ? "L" : "M"}${x(step).toFixed(1)} ${y(rank).toFixed(1)}h0` : "",
+    const values = labels.map((_, step) => valueAt(pin, step));
+    const known = values.map((value) => !Number.isNaN(value));
+    const steps = values.map((value, step) =>
+      known[step] ? `${known[step - 1] ? "L" : "M"}${x(step).toFixed(1)} ${y(value).toFixed(1)}h0` : "",
     );
     return styled(shape("path", { d: steps.join("") }), { stroke: colourOf(pin) });
   });
@@ -33,9 +35,9 @@ function chart(title, labels, here, pins, rankAt) {
     shape(
       "svg",
       { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
-      ...TICKS.flatMap((tick, power) => [
-        shape("line", { x1: LEFT, x2: WIDTH, y1: y(10 ** power), y2: y(10 ** power) }),
-        shape("text", { x: LEFT - 4, y: y(10 ** power) + 4, "text-anchor": "end" }, tick),
+      ...ticks.flatMap(([value, label]) => [
+        shape("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
+        shape("text", { x: LEFT - 4, y: y(value) + 4, "text-anchor": "end" }, label),
       ]),
       shape("line", { class: "here", x1: x(here), x2: x(here), y1: 0, y2: BOTTOM }),
       ...[...ends, here].map((step) =>
@@ -46,39 +48,41 @@ function chart(title, labels, here, pins, rankAt) {
   ];
 }
 
+/**
+ * @param {Run} run
+ * @param {Cell} cell
+ * @param {string} lens
+ * @param {Pin[]} pins All tokens, or all phrases.
+ */
+function section(run, { position, column }, lens, pins) {
+  const measure = measureOf(pins[0]);
+  /** @param {Pin} pin @param {number} row @param {number} at */
+  const valueAt = (pin, row, at) => measured(run, run.row(lens, row), at, pin);
+  const values = pins.map((pin) => {
+    const value = valueAt(pin, position, column);
+    const text = make("b", {}, Number.isNaN(value) ? "not known" : measure.text(value));
+    return make("li", {}, dot(pin), make("span.token", {}, pinName(pin)), text);
+  });
+  const blocks = run.meta.sites.map(blockOf);
+  const positions = run.tokens.map((token) => String(token.position));
+  return [
+    make("h3", {}, measure === RANK ? `Ranks here (${lensName(lens)})` : "Scores here"),
+    make("ul", {}, ...values),
+    ...chart(`${measure.noun} by block, at position ${position}`, blocks, column, pins, (pin, at) =>
+      valueAt(pin, position, at),
+    ),
+    ...chart(`${measure.noun} by position, at block ${blocks[column]}`, positions, position, pins, (pin, row) =>
+      valueAt(pin, row, column),
+    ),
+  ];
+}
+
 /** @param {Run | null} run @param {Cell | null} cell @param {View} view */
 export function drawCurves(run, cell, { pins, lenses: [lens] }) {
-  redraw($("curves"), [run, run?.version, cell?.position, cell?.column, pins, lens], () => {
-    if (!run || !cell || !pins.length) return [];
-    /** @param {Pin} pin @param {number} position @param {number} column */
-    const rank = (pin, position, column) => run.rank(run.row(lens, position), column, pin.id);
-    const values = pins.map((pin) => {
-      const found = rank(pin, cell.position, cell.column);
-      return make(
-        "li",
-        {},
-        dot(pin),
-        make("span.token", {}, visible(pin)),
-        make("b", {}, found ? `#${found}` : "not known"),
-      );
-    });
-    return [
-      make("h3", {}, `Ranks here (${lensName(lens)})`),
-      make("ul", {}, ...values),
-      ...chart(
-        `Rank by block, at position ${cell.position}`,
-        run.meta.sites.map(blockOf),
-        cell.column,
-        pins,
-        (pin, column) => rank(pin, cell.position, column),
-      ),
-      ...chart(
-        `Rank by position, at block ${blockOf(run.meta.sites[cell.column])}`,
-        run.tokens.map(({ position }) => String(position)),
-        cell.position,
-        pins,
-        (pin, position) => rank(pin, position, cell.column),
-      ),
-    ];
-  });
+  redraw($("curves"), [run, run?.version, cell?.position, cell?.column, pins, lens], () =>
+    [RANK, SCORE].flatMap((measure) => {
+      const alike = pins.filter((pin) => measureOf(pin) === measure);
+      return run && cell && alike.length ? section(run, cell, lens, alike) : [];
+    }),
+  );
 }

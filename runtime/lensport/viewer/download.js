@@ -34,9 +34,10 @@ export function downloadsOf(runs, view) {
 /**
  * @param {Download} download
  * @param {number[]} pinned
+ * @param {string[]} phrases
  * @returns {Generator<Line>}
  */
-function* linesOf({ run, lens, length, ending }, pinned) {
+function* linesOf({ run, lens, length, ending }, pinned, phrases) {
   const tokens = run.tokens.slice(0, length);
   const rowsAt = (/** @type {number} */ position) =>
     run.meta.modes.map((mode) => run.row(mode === "logit" ? mode : lens, position));
@@ -47,7 +48,11 @@ function* linesOf({ run, lens, length, ending }, pinned) {
   const edited = run.edits.flatMap((edit) => [edit.token_id ?? [], edit.with_token_id ?? []].flat());
   const named = [...new Set([...ids, ...edited])].map((id) => run.name(id));
   const approximate = approximateLenses.has(lens) || undefined;
-  yield { ...run.meta, lens, approximate, named_tokens: named.length ? named : undefined };
+  const scored = phrases.filter((text) =>
+    tokens.every(({ position }) => rowsAt(position).every((row) => !row || row.scores.has(text))),
+  );
+  const concepts = scored.length ? { concepts: scored, concept_sites: run.meta.sites } : {};
+  yield { ...run.meta, lens, approximate, named_tokens: named.length ? named : undefined, ...concepts };
   yield { kind: "prompt", tokens: run.prompt };
   for (const token of tokens) {
     const rows = rowsAt(token.position);
@@ -60,13 +65,17 @@ function* linesOf({ run, lens, length, ending }, pinned) {
           : [];
       }),
     );
-    yield { kind: "token", ...token, results };
+    const row = scored.length ? rows.find(Boolean) : undefined;
+    // A score that is NaN is written as null.
+    const scoresAt = (/** @type {number} */ column) => scored.map((text) => row?.scores.get(text)?.[column] ?? null);
+    const scores = row && run.meta.sites.map((site, column) => ({ site, scores: scoresAt(column) }));
+    yield { kind: "token", ...token, results, concepts: scores };
   }
   yield ending;
 }
 
-/** @param {Download} download @param {number[]} pinned */
-export function save(download, pinned) {
+/** @param {Download} download @param {number[]} pinned @param {string[]} phrases */
+export function save(download, pinned, phrases) {
   const { run, lens, ending } = download;
   const parts = [
     "lensport",
@@ -74,6 +83,6 @@ export function save(download, pinned) {
     run.edits.length && "edited",
     ending.kind !== "done" && "partial",
   ];
-  const lines = Array.from(linesOf(download, pinned), (line) => `${JSON.stringify(line)}\n`);
+  const lines = Array.from(linesOf(download, pinned, phrases), (line) => `${JSON.stringify(line)}\n`);
   saveFile(`${parts.filter(Boolean).join("-")}.ndjson`, lines, "application/x-ndjson");
 }

@@ -2,7 +2,8 @@
 
 import { captionOf } from "./caption.js";
 import { shape } from "./dom.js";
-import { activePin, fillOf, legendOf, rankText, resolved, shadeOf, stretchAt, topText } from "./shading.js";
+import { measured, pinName, valueText } from "./measures.js";
+import { activePin, fillOf, legendOf, resolved, shadeOf, stretchAt, topText } from "./shading.js";
 import { blockOf, oneLine, textOf, visible } from "./text.js";
 
 /** @import {Grid} from "./grid.js" */
@@ -100,8 +101,8 @@ export function figureOf(shown, view) {
           if (room) box(x, room, height, { fill: "none", stroke: rule });
           if (room) text(x + 4, y, cut(topText(run, row, column), Math.floor((room - 4) / CHARACTER)));
           if (!pin) continue;
-          const rank = rankText(run.rank(row, column, pin.id));
-          text(x + 4, y + LINE, compact ? rank : `${cut(visible(pin), 10)} ${rank}`, { "font-style": "italic" });
+          const value = valueText(pin, measured(run, row, column, pin));
+          text(x + 4, y + LINE, compact ? value : `${cut(pinName(pin), 10)} ${value}`, { "font-style": "italic" });
         }
         y += height;
       }

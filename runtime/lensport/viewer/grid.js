@@ -183,7 +183,7 @@ export class Grid {
     element.classList.toggle("begins", Boolean(begins));
     element.classList.toggle("generated", Boolean(token.generated));
     element.classList.toggle("sink", position === SINK);
-    redraw(element, [...look, whole, ...rows, ...rows.map((row) => row?.pins.size)], () => [
+    redraw(element, [...look, whole, ...rows, ...rows.flatMap((row) => [row?.pins.size, row?.scores.size])], () => [
       make(
         "div.label",
         { role: "rowheader", title: visible(token) },

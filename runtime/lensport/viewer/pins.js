@@ -1,9 +1,10 @@
-// The pinned tokens: each chooses the shading, names its best cell and jumps there.
+// The pinned tokens and phrases: each chooses the shading, names its best cell and jumps there.
 
 import { bestCell, messagesOf } from "./best.js";
 import { $, make, redraw } from "./dom.js";
+import { isPhrase, measureOf, pinName } from "./measures.js";
 import { activePin, dot } from "./shading.js";
-import { blockOf, visible } from "./text.js";
+import { blockOf } from "./text.js";
 
 /** @import {Run} from "./run.js" */
 /** @import {Cell, PaneName, Pin, PlacedToken, Token, View} from "./types.js" */
@@ -26,21 +27,20 @@ export function withPin(pins, { id, text, bytes_base64 }) {
  * A button that names a pin's best cell among some tokens, and jumps there.
  * @param {{view: View, pane: PaneName, run: Run, events: PinEvents}} where
  * @param {Pin} pin
- * @param {string} label
  * @param {PlacedToken[]} tokens
  */
-function bestButton({ view, pane, run, events }, pin, label, tokens) {
+function bestButton({ view, pane, run, events }, pin, tokens) {
   const best = bestCell(run, view.lenses[0], pin, tokens);
   if (!best) return null;
-  const { position, column, rank } = best;
+  const { position, column, value } = best;
   const place = `${pane === "edited" ? "edited, " : ""}block ${blockOf(run.meta.sites[column])}, position ${position}`;
   const attributes = {
     type: "button",
     "data-key": `best-${pin.id}-${tokens[0].position}`,
-    title: "Position 0 and the rows of the pinned word itself are left out.",
+    title: isPhrase(pin) ? "Position 0 is left out." : "Position 0 and the rows of the word itself are left out.",
     click: () => events.jump({ pane, position, column }, pin),
   };
-  return make("button.best", attributes, `${label} #${rank}: ${place}`);
+  return make("button.best", attributes, `best ${measureOf(pin).text(value)}: ${place}`);
 }
 
 /**
@@ -58,13 +58,13 @@ export function drawPins(view, pane, run, busy, events) {
     const pin = activePin(view);
     if (!where || !pin) return [];
     return messagesOf(where.run).flatMap(({ name, tokens }) => {
-      const button = bestButton(where, pin, "best", tokens);
+      const button = bestButton(where, pin, tokens);
       return button ? [make("li", {}, make("b", {}, name), button)] : [];
     });
   });
   redraw($("pins"), inputs, () =>
     view.pins.map((pin) => {
-      const name = visible(pin);
+      const name = pinName(pin);
       /** @param {string} key @param {() => void} click @param {Record<string, unknown>} more */
       const button = (key, click, more = {}) => ({ type: "button", "data-key": `${key}-${pin.id}`, click, ...more });
       return make(
@@ -74,12 +74,12 @@ export function drawPins(view, pane, run, busy, events) {
           "button",
           button("shade", () => events.toggle(pin), {
             "aria-pressed": String(pin.id === view.active),
-            title: "Shade by this token's rank",
+            title: isPhrase(pin) ? "Shade by this phrase's score" : "Shade by this token's rank",
           }),
           dot(pin),
           make("span.token", {}, name),
         ),
-        where && bestButton(where, pin, "best", where.run.tokens),
+        where && bestButton(where, pin, where.run.tokens),
         make(
           "button",
           button("remove", () => events.remove(pin), { "aria-label": `Unpin ${name}` }),

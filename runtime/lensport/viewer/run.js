@@ -11,6 +11,11 @@ export class Row {
    * @type {Map<number, Float64Array>}
    */
   pins = new Map();
+  /**
+   * Each phrase's score at every column, or NaN where it has none.
+   * @type {Map<string, Float64Array>}
+   */
+  scores = new Map();
 
   /** @param {number} columns @param {number} k */
   constructor(columns, k) {
@@ -127,6 +132,16 @@ export class Run {
   }
 
   /**
+   * The positions that have this lens's readout, and lack the score of one of these phrases.
+   * @param {string} lens
+   * @param {string[]} phrases
+   */
+  unscored(lens, phrases) {
+    const lacks = (/** @type {Row | undefined} */ row) => row && !phrases.every((text) => row.scores.has(text));
+    return this.tokens.map((token) => token.position).filter((position) => lacks(this.row(lens, position)));
+  }
+
+  /**
    * Take over the readouts of the first `count` positions of a run with the same start.
    * @param {Run} earlier
    * @param {number} count
@@ -151,6 +166,22 @@ export class Run {
       this.tokens.push({ position, id, text, bytes_base64, generated });
       this.names.set(id, { id, text, bytes_base64 });
       this.addResults(line, this.lens);
+      this.addScores(line, this.meta.concepts ?? []);
+    }
+    this.version++;
+  }
+
+  /**
+   * A score belongs to the residual and not to a lens, so every lens's row takes it.
+   * @param {TokenLine} line
+   * @param {string[]} phrases In the order of its scores.
+   */
+  addScores({ position, concepts }, phrases) {
+    if (!concepts) return;
+    const bySite = new Map(concepts.map(({ site, scores }) => [site, scores]));
+    for (const [index, text] of phrases.entries()) {
+      const own = Float64Array.from(this.meta.sites, (site) => bySite.get(site)?.[index] ?? Number.NaN);
+      for (const rows of this.rows.values()) rows[position]?.scores.set(text, own);
     }
     this.version++;
   }

@@ -23,20 +23,25 @@ export function openSaved({ request, messages, names }, view) {
   if (run.meta.approximate) approximateLenses.add(run.lens);
   const lenses = run.meta.modes.map((mode) => (mode === "logit" ? mode : run.lens));
   const pinned = /** @type {number[]} */ (request.pinned_token_ids ?? []);
-  const pins = pinned.map((id) => run.name(id)).reduce(withPin, []);
+  const concepts = run.meta.concepts ?? [];
+  const phrases = concepts.map((text, index) => ({ id: -1 - index, text }));
+  const pins = [...pinned.map((id) => run.name(id)), ...phrases].reduce(withPin, []);
   document.body.classList.add("saved");
   $("model").textContent = `${run.meta.model_repo} @ ${run.meta.model_revision.slice(0, 8)}`;
   session.base = run;
   screen.offerLenses(lenses);
   screen.change({ lenses: lenses.slice(0, 1), pins, active: pins[0]?.id ?? null });
   $("download").addEventListener("click", () => {
-    for (const download of downloadsOf([run], view)) save(download, pinned);
+    for (const download of downloadsOf([run], view)) save(download, pinned, concepts);
   });
   onSubmit("pin-form", () => {
     const byBytes = new Map([...run.names.values()].map((token) => [String(bytesOf(token)), token]));
-    const token = spellings(field("pin-text").value)
-      .map((bytes) => byBytes.get(String(bytes)))
-      .find(Boolean);
+    const phrase = phrases.find(({ text }) => text === field("pin-text").value.trim());
+    const token =
+      phrase ??
+      spellings(field("pin-text").value)
+        .map((bytes) => byBytes.get(String(bytes)))
+        .find(Boolean);
     showError("pin-error", token ? null : `“${field("pin-text").value}” is not among this saved result's tokens.`);
     if (!token) return;
     screen.pin(token);

@@ -5,6 +5,7 @@ import { drawCurves } from "./curves.js";
 import { drawDecomposition, drawDetail } from "./detail.js";
 import { $, field, fill, make, redraw, remembered, saveFile, styled } from "./dom.js";
 import { figureOf } from "./figure.js";
+import { isPhrase } from "./measures.js";
 import { Pane } from "./pane.js";
 import { drawPins, withPin } from "./pins.js";
 import { activePin, fillOf, legendOf } from "./shading.js";
@@ -197,9 +198,12 @@ export class Screen {
     field("download").disabled = field("figure").disabled = !last;
     $("welcome").hidden = Boolean(last);
     const count = last ? `${last.tokens.length} positions${last.done ? "" : ", stopped"}` : "";
-    const status = session.busy ? { running: "Running…", filling: "Reading ranks…" }[session.busy] : count;
+    const status = session.busy ? { running: "Running…", filling: "Reading…" }[session.busy] : count;
     redraw($("status"), [status], () => [status]);
-    const gaps = Boolean(pin && !session.busy && session.base?.lacking(view.lenses[0], [pin.id]).length);
+    const [base, lens] = [session.busy ? null : session.base, view.lenses[0]];
+    const gaps = Boolean(
+      pin && (isPhrase(pin) ? base?.unscored(lens, [pin.text]) : base?.lacking(lens, [pin.id]))?.length,
+    );
     redraw($("legend"), [Boolean(last), pin, gaps], () => {
       const { text, keys } = legendOf(view);
       const swatches = keys.map((key, index) =>
@@ -208,7 +212,7 @@ export class Screen {
       const why = last?.draft
         ? "has not been read"
         : "is not in this saved result, which knows only its own pins and top tokens";
-      return last ? [`${text} `, ...swatches, gaps && ` A hatched “?” is a rank that ${why}.`] : [];
+      return last ? [`${text} `, ...swatches, gaps && ` A hatched “?” is a value that ${why}.`] : [];
     });
     const pane = view.selected && this.#exists(view.selected) ? view.selected.pane : "base";
     drawPins(view, pane, session[pane], Boolean(session.busy), {

@@ -2,6 +2,7 @@
 
 import { analyze, ask, findTokens } from "./api.js";
 import { inputOf, interventionsOf, requestOf } from "./draft.js";
+import { isPhrase } from "./measures.js";
 import { withPin } from "./pins.js";
 import { Run } from "./run.js";
 
@@ -46,7 +47,11 @@ export class Session {
   }
 
   get pinnedIds() {
-    return this.view.pins.map((pin) => pin.id);
+    return this.view.pins.filter((pin) => !isPhrase(pin)).map((pin) => pin.id);
+  }
+
+  get phrases() {
+    return this.view.pins.filter(isPhrase).map((pin) => pin.text);
   }
 
   /**
@@ -126,10 +131,14 @@ export class Session {
     });
   }
 
-  /** Whether the view needs readouts that the runs lack: a new pin's ranks, or another lens. */
+  /** Whether the view needs what the runs lack: a new pin's ranks, a phrase's scores, or another lens. */
   get incomplete() {
-    const ids = this.pinnedIds;
-    return this.runs.some((run) => this.view.lenses.some((lens) => run.canRead(lens) && run.lacking(lens, ids).length));
+    return this.runs.some((run) => this.view.lenses.some((lens) => run.canRead(lens) && this.#hasGaps(run, lens)));
+  }
+
+  /** @param {Run} run @param {string} lens */
+  #hasGaps(run, lens) {
+    return run.lacking(lens, this.pinnedIds).length + run.unscored(lens, this.phrases).length > 0;
   }
 
   /**
@@ -137,12 +146,7 @@ export class Session {
    * @param {Model} model
    */
   complete(model) {
-    return this.#work("filling", async (signal) => {
-      for (const run of this.runs) {
-        for (const lens of this.view.lenses.filter((name) => run.canRead(name)))
-          await this.#fill(run, lens, model, signal);
-      }
-    });
+    return this.#work("filling", (signal) => this.#fill(this.runs, this.view.lenses, model, signal));
   }
 
   /**
@@ -151,8 +155,8 @@ export class Session {
    * @param {string[]} lenses
    * @param {Model} model
    */
-  async readWhole(run, lenses, model) {
-    for (const lens of lenses) await this.#fill(run, lens, model, new AbortController().signal);
+  readWhole(run, lenses, model) {
+    return this.#fill([run], lenses, model, new AbortController().signal);
   }
 
   /**
@@ -214,31 +218,61 @@ export class Session {
   }
 
   /**
-   * @param {Run} run
-   * @param {string} lens
+   * Phrases come last, and apart from the runs, so that a new or a refused one holds up nothing else.
+   * @param {Run[]} runs
+   * @param {string[]} lenses
    * @param {Model} model
    * @param {AbortSignal} signal
    */
-  async #fill(run, lens, model, signal) {
+  async #fill(runs, lenses, model, signal) {
+    const pairs = runs.flatMap((run) => lenses.filter((lens) => run.canRead(lens)).map((lens) => ({ run, lens })));
+    for (const { run, lens } of pairs) await this.#readRanks(run, lens, model, signal);
+    for (const { run, lens } of pairs) await this.#readScores(run, lens, signal);
+  }
+
+  /** @param {Run} run @param {string} lens @param {Model} model @param {AbortSignal} signal */
+  async #readRanks(run, lens, model, signal) {
     const ids = this.pinnedIds;
-    const positions = run.lacking(lens, ids);
-    if (!positions.length) return;
-    const request = {
-      input_token_ids: run.tokens.slice(0, positions[positions.length - 1] + 1).map((token) => token.id),
-      max_new_tokens: 0,
-      read_positions: positions,
+    const ranks = {
       sites: run.meta.sites.filter((site) => model.lenses.get(lens)?.includes(site) ?? true),
       modes: [lens === "logit" ? lens : "jacobian"],
       lens: lens === "logit" ? run.lens : lens,
       top_k: run.lacking(lens, []).length ? run.request.top_k : 1,
       filter_non_word_tokens: run.request.filter_non_word_tokens,
-      interventions: run.request.interventions,
       pinned_token_ids: ids,
       logprobs: true,
     };
+    await this.#readAgain(run, run.lacking(lens, ids), ranks, signal, (line) => run.addResults(line, lens));
+  }
+
+  /** @param {Run} run @param {string} lens @param {AbortSignal} signal */
+  async #readScores(run, lens, signal) {
+    const { phrases } = this;
+    const concepts = phrases.map((text) => ({ name: text, terms: [text] }));
+    const scores = { sites: [], lens: run.lens, concept_sites: run.meta.sites, concepts };
+    await this.#readAgain(run, run.unscored(lens, phrases), scores, signal, (line) => run.addScores(line, phrases));
+  }
+
+  /**
+   * Read some positions of a run again, on the same tokens and with the same edits.
+   * @param {Run} run
+   * @param {number[]} positions
+   * @param {Request} fields
+   * @param {AbortSignal} signal
+   * @param {(line: import("./types.js").TokenLine) => void} take
+   */
+  async #readAgain(run, positions, fields, signal, take) {
+    if (!positions.length) return;
+    const request = {
+      input_token_ids: run.tokens.slice(0, positions[positions.length - 1] + 1).map((token) => token.id),
+      max_new_tokens: 0,
+      read_positions: positions,
+      interventions: run.request.interventions,
+      ...fields,
+    };
     for await (const line of analyze(request, signal)) {
       if (line.kind === "meta") run.learnNames(line);
-      if (line.kind === "token") run.addResults(line, lens);
+      if (line.kind === "token") take(line);
       this.changed();
     }
   }

@@ -1,13 +1,13 @@
 // What a cell says and how it is shaded. The grid, the overview and the figure all ask here.
 
 import { make, styled } from "./dom.js";
+import { isPhrase, levelOf, measured, measureOf, pinName } from "./measures.js";
 import { visible } from "./text.js";
 
 /** @import {Row, Run} from "./run.js" */
 /** @import {Pin, View} from "./types.js" */
 
 const LOG_PROBABILITIES = [0.1, 0.3, 0.6, 0.9].map(Math.log);
-const RANKS = [1000, 100, 10, 1];
 export const UNKNOWN = -1;
 
 /** @param {View} view */
@@ -22,14 +22,12 @@ export const activePin = (view) => view.pins.find((pin) => pin.id === view.activ
  */
 export function shadeOf(run, row, column, pin) {
   if (!row || row.ids[column * row.k] < 0) return UNKNOWN;
-  let shade = 0;
   if (pin) {
-    const rank = run.rank(row, column, pin.id);
-    if (!rank) return UNKNOWN;
-    while (rank <= RANKS[shade]) shade++;
-  } else {
-    while (row.logprobs[column * row.k] >= LOG_PROBABILITIES[shade]) shade++;
+    const value = measured(run, row, column, pin);
+    return Number.isNaN(value) ? UNKNOWN : levelOf(pin, value);
   }
+  let shade = 0;
+  while (row.logprobs[column * row.k] >= LOG_PROBABILITIES[shade]) shade++;
   return shade;
 }
 
@@ -66,9 +64,6 @@ export function stretchAt(row, column) {
   return length;
 }
 
-/** @param {number} rank 0 is not known. */
-export const rankText = (rank) => (rank ? `#${rank < 10_000 ? rank : `${Math.round(rank / 1000)}k`}` : "?");
-
 /**
  * Hues a golden angle apart never repeat.
  * @param {Pin} pin
@@ -92,8 +87,9 @@ export function legendOf(view) {
       text: "Each block's top token after each token, shaded by probability:",
       keys: ["10%", "30%", "60%", "90%"],
     };
-  return {
-    text: `Each block's top token, above the rank of ${visible(pin)}. Shaded by that rank:`,
-    keys: ["#1000", "#100", "#10", "#1"],
-  };
+  const { levels, text } = measureOf(pin);
+  const what = isPhrase(pin)
+    ? `the score of ${pinName(pin)}, which is the same under every lens. Shaded by standard deviations above ordinary text:`
+    : `the rank of ${pinName(pin)}. Shaded by that rank:`;
+  return { text: `Each block's top token, above ${what}`, keys: levels.map(text) };
 }

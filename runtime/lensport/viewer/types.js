@@ -5,13 +5,15 @@
  * @typedef {Token & {position: number, message?: number | null, generated?: boolean}} PlacedToken
  * @typedef {{id: number, logit: number, rank: number, logprob?: number}} Ranked
  * @typedef {{mode: string, site: string, top: (Token & Ranked)[], pinned?: Ranked[]}} Result
- * @typedef {PlacedToken & {kind: "token", results: Result[]}} TokenLine
+ * @typedef {{site: string, scores: (number | null)[]}} Scored
+ * @typedef {PlacedToken & {kind: "token", results: Result[], concepts?: Scored[]}} TokenLine
  * @typedef {{kind: "prompt", tokens: PlacedToken[]}} PromptLine
  * @typedef {{kind: "done", completion: string, finish_reason?: string}} DoneLine
  * @typedef {{kind: "error", code: string, message: string}} ErrorLine
  * @typedef {{kind: "meta", model_repo: string, model_revision: string, sites: string[], modes: string[],
  *   prompt_length: number, max_new_tokens: number, lens?: string, seed?: number, ignored?: string[],
- *   interventions?: Intervention[], named_tokens?: Token[], approximate?: boolean}} MetaLine
+ *   interventions?: Intervention[], named_tokens?: Token[], approximate?: boolean, concepts?: string[],
+ *   concept_sites?: string[]}} MetaLine
  * @typedef {MetaLine | PromptLine | TokenLine | DoneLine | ErrorLine} Line
  * @typedef {{kind: string, sites: string[], token_id?: number, with_token_id?: number, strength?: number,
  *   positions?: number[]}} Intervention
