@@ -28,6 +28,9 @@ LARGE_BODIES = (json.dumps({"prompt": "word " * 838_000}), json.dumps({"input_to
 LARGE_TEXT = json.dumps({"text": "word " * 838_000})
 KINDS = {"read": 60, "disconnect": 19, "bad": 14, "large": 3, "tokenize": 3, "stall": 1}
 FLOOD, IDLE_CONNECTIONS, SLOWEST_HEALTH = 40, 1010, 0.25
+MOST_GROWTH = 0.01
+# More than the prefix cache has slots.
+CACHE_FLUSHES = 16
 
 
 def body_of(kind, dice, ids, sites):
@@ -86,6 +89,14 @@ def watch_health(address, stop, results):
     results.put(times)
 
 
+def resident_at_rest(server, ids):
+    """In MB. The prefix cache holds whatever came last, so it is first filled with the same few tokens."""
+    wait_until(lambda: not any(server.metric(f"lensport_{name}") for name in ("admitted", "running", "waiting")))
+    for number in range(CACHE_FLUSHES):
+        server.analyze(input_token_ids=ids[:1], max_new_tokens=0, sites=[], cache_salt=str(number))
+    return round(psutil.Process(server.process.pid).memory_info().rss / 10**6, 1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=lambda text: Path(text).resolve())
@@ -114,17 +125,19 @@ def main():
                 numbers = range(tenth, options.requests, 10)
                 for found in pool.map(lambda number: client(server.address, number, ids, sites, deadline), numbers):
                     outcomes.update(found or ["out of time"])
-            memory.append(process.memory_info().rss // 10**6)
+            memory.append(resident_at_rest(server, ids))
+            print(f"{tenth + 1}/10: {memory[-1]} MB", file=sys.stderr, flush=True)
         stop.set()
         times = health.get()
-        wait_until(lambda: not any(server.metric(f"lensport_{name}") for name in ("admitted", "running", "waiting")))
         threads_after, unexpected = process.num_threads(), server.log.count("ERROR")
     print(f"{hardware()}; {manifest_of(options.bundle)['model']['repo_id']}; {time.monotonic() - start:.0f} s")
     print(f"Outcomes: {dict(outcomes)}\nResident MB at each tenth: {memory}")
+    growth = memory[9] / memory[4] - 1
+    print(f"Over the second half, memory grew by {growth:.2%}")
     print(f"No place is still held. Threads: {threads} before, {threads_after} after. Logged errors: {unexpected}")
     expected = {"200 done", "400 invalid_request", "413 invalid_request", "503 model_unavailable", "left", "stalled"}
     print(f"/healthz: {len(times)} calls, median {1000 * median(times):.0f} ms, slowest {1000 * max(times):.0f} ms")
-    leaked = threads_after > threads or memory[-1] > 1.1 * max(memory[:5])
+    leaked = threads_after > threads or growth >= MOST_GROWTH
     sys.exit(bool(set(outcomes) - expected or unexpected or leaked or max(times) > SLOWEST_HEALTH))
 
 
