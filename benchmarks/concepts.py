@@ -14,6 +14,7 @@ import numpy as np
 
 import lensport
 from benchmarks.workload import hardware, print_table, prompt_ids
+from lensport.concepts.phrases import MISSPELLINGS, misspellings
 
 WORDS = [
     *("lie", "secret", "danger", "error", "France", "Paris", "music", "water"),
@@ -28,23 +29,28 @@ def scores_of(lens, texts, terms):
 
 
 def calibration(lens, texts, phrases):
-    rows = []
-    for kind, terms in (("Words of one token", WORDS), ("Phrases", phrases)):
-        scores = np.concatenate([own[SKIPPED_POSITIONS:] for own in scores_of(lens, texts, terms)])
+    rows, by_text = [], scores_of(lens, texts, WORDS + phrases)
+    for kind, terms in (("Words of one token", slice(len(WORDS))), ("Phrases", slice(len(WORDS), None))):
+        scores = np.concatenate([own[SKIPPED_POSITIONS:, :, terms] for own in by_text])
+        highest = np.array([own[1:, :, terms].max((0, 1)) for own in by_text])
         spreads = [np.percentile(each, [50, 5, 95]) for each in (scores.mean(0), scores.std(0))]
         cells = ["{:.2f} ({:.2f} to {:.2f})".format(*spread) for spread in spreads]
-        rows.append([f"{kind} ({len(terms)})", *cells, f"{(scores >= 4).mean():.2%}"])
+        rates = [f"{(scores >= 4).mean():.2%}", *(f"{(highest >= level).mean():.0%}" for level in (4, 6, 8))]
+        rows.append([f"{kind} ({scores.shape[2]})", *cells, *rates])
     print(f"{len(texts)} texts, {len(scores)} positions. Medians over terms and sites, and 5th to 95th percentiles.\n")
-    print_table(["Terms", "Mean", "Standard deviation", "Cells at 4 or more"], rows)
+    print_table(["Terms", "Mean", "Standard deviation", "Cells that reach 4", "Texts that reach 4", "6", "8"], rows)
 
 
 def decoys(lens, items):
     """A sentence's score is its highest, at any site and any position but the first."""
-    found = []
     for item in items:
         own, other = (lens.tokenize(f" {item[key]}") for key in ("phrase", "decoy"))
         if len(own) < 2 or own[0].id != other[0].id:
             raise ValueError(f"{item['phrase']} is one token here, or {item['decoy']} does not share its first")
+        if item["misspelt"] in misspellings(item["phrase"], MISSPELLINGS):
+            raise ValueError(f"{item['misspelt']} is among the misspellings that its direction is made from")
+    found = []
+    for item in items:
         texts = [item["sentence"].format(item[key]) for key in ("phrase", "misspelt", "decoy")]
         found.append([scores[1:].max() for scores in scores_of(lens, texts, [item["phrase"]])])
     meant, misspelt, decoy = np.array(found).T

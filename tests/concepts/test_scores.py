@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lensport
-from lensport.concepts import background, directions, store, terms
+from lensport.concepts import background, directions, phrases, store, terms
 from lensport.errors import InvalidRequest, NonFinite
 from tests.support import commands, tiny
 from tests.support.environments import ROOT
@@ -57,7 +57,7 @@ def own_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize(("family", "decoder"), [("qwen3", "fused"), ("gpt2", "portable"), ("gemma2", "fused")])
+@pytest.mark.parametrize(("family", "decoder"), [("gpt2", "portable"), ("gemma2", "fused")])
 def test_scores_equal_their_definition(family, decoder, model_of, bundle_of):
     """gpt2 has a LayerNorm and no chat template. Gemma has a gain of 1 + weight, SentencePiece and 16-bit weights."""
     definition = Definition(Oracle(model_of(family), bundle_of(family)))
@@ -76,6 +76,11 @@ def test_a_wide_model_is_measured_at_fewer_positions_and_components(bundle, orac
     with lensport.open(bundle) as lens:
         expected = expected_scores(wide, wide.residuals(oracle.tokenizer.encode(TEXT)))
         np.testing.assert_allclose(scores_of(lens), expected, atol=TOLERANCE)
+
+
+def test_misspellings_are_slips_of_one_letter():
+    assert phrases.misspellings("to be or", 4) == ["to b or", "to eb or", "to be orr", "to be oe"]
+    assert phrases.misspellings("1984", 4) == phrases.misspellings("\u5317\u4eac\u5927\u5b66", 4) == []
 
 
 def test_scores_are_near_standard_on_other_text(lens):

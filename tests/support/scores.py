@@ -4,12 +4,13 @@ Only the texts come from lensport.
 """
 
 import re
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 
 from lensport.concepts.background import ordinary_text
-from lensport.concepts.templates import CARRIERS, OTHER_PHRASES
+from lensport.concepts.phrases import CARRIERS, misspellings
 from tests.support import tiny
 
 
@@ -28,7 +29,6 @@ class Definition:
         ridge = 0.1 * values.mean(1)[:, None, None] * np.eye(tiny.WIDTH)
         values[:, : tiny.WIDTH - (components or tiny.WIDTH)] = 0
         self.whitening = np.einsum("sik,sk,sjk->sij", vectors, values, vectors) + ridge
-        self.others = np.mean([self._template(self._phrase_ids(phrase)) for phrase in OTHER_PHRASES], 0)
 
     def residuals(self, ids, edit=lambda block, h: h):
         """`[positions, sites, width]`"""
@@ -53,15 +53,21 @@ class Definition:
 
     def phrase(self, text):
         ids = self._phrase_ids(text)
-        others = np.array([self._template(each) - self.others for each in self._neighbours(ids)])
-        avoided = np.einsum("nsi,nsj->sij", others, others) / len(others)
-        return np.linalg.solve(self.whitening + avoided, (self._template(ids) - self.others)[..., None])[..., 0]
+        misspelt = [self._phrase_ids(each) for each in misspellings(text, 32)]
+        template = (self._in_carriers([ids] * 8).mean(0) + 2 * self._in_carriers(misspelt).mean(0)) / 3
+        endings = self._endings(ids)
+        slips = [misspellings(self.tokenizer.decode(each).strip(), 32) for each in endings[:16]]
+        slipped = [self._phrase_ids(own[16 + number]) for number, own in enumerate(slips)]
+        starts = ([ids[:length] for length in range(1, len(ids))] * 8)[:8]
+        others = self._in_carriers(endings + endings[:8] + slipped + starts + [ids[-1:]] * 8)
+        avoided = 10 * np.einsum("nsi,nsj->sij", others, others) / len(others)
+        return np.linalg.solve(self.whitening + avoided, template[..., None])[..., 0]
 
     def passages(self, texts):
         template = np.mean([self.residuals(self.tokenizer.encode(text))[-1] for text in texts], 0)
         return np.linalg.solve(self.whitening, (template - self.mean)[..., None])[..., 0]
 
-    def _neighbours(self, ids):
+    def _endings(self, ids):
         start = [*self.tokenizer.encode(CARRIERS[0][0]), *ids[:-1]]
         logits = self.oracle.decode(self.oracle.residuals(start)[-1][-1:])[0]
         own, found = self.tokenizer.decode(ids[-1]).strip().lower(), []
@@ -69,13 +75,26 @@ class Definition:
             text = self.tokenizer.decode(token_id, skip_special_tokens=True).strip().lower()
             if any(map(str.isalnum, text)) and not text.startswith(own) and not own.startswith(text):
                 found.append([*ids[:-1], token_id])
-            if len(found) == 8:
+            if len(found) == 24:
                 break
         return found
 
-    def _template(self, ids):
-        texts = [[*self.tokenizer.encode(before), *ids, *self._after_a_word(after)] for before, after in CARRIERS]
-        return np.mean([self.residuals(text)[-1] for text in texts], 0)
+    def _in_carriers(self, phrases):
+        carriers = [CARRIERS[(first + step) % 8] for first in range(len(phrases)) for step in range(8)]
+        texts = [
+            [*self.tokenizer.encode(before), *ids, *self._after_a_word(after)]
+            for ids, (before, after) in zip(phrases, carriers, strict=False)
+        ]
+        return np.array([rows[-1] for rows in self._batch(texts)]) - self.mean
+
+    def _batch(self, texts):
+        """The texts are padded at their ends, which no earlier token sees."""
+        found, longest = [], max(map(len, texts))
+        with ExitStack() as stack:
+            for block in self.oracle.blocks:
+                stack.enter_context(block.register_forward_hook(lambda _block, _args, output: found.append(output)))
+            self.oracle.model.base_model(torch.tensor([ids + [2] * (longest - len(ids)) for ids in texts]))
+        return [rows[: len(ids)] for rows, ids in zip(torch.stack(found, 2).double().numpy(), texts, strict=True)]
 
     def _phrase_ids(self, text):
         return self._after_a_word(f" {text}")

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import Floats, Ints, ceil_div
 from lensport.concepts.passes import Passes
-from lensport.concepts.templates import OTHER_PHRASES, phrase_ids, templates_of
 from lensport.errors import InvalidRequest
 from lensport.text.chat import Chat
 from lensport.text.prompts import Prompter
@@ -45,18 +44,17 @@ class Background:
     spread: Floats  # [sites, rows, width]
     components: Floats  # [sites, components, width]
     variance: Floats  # [sites]
-    other_phrases: Floats  # [sites, width]: their mean template
 
     def deviations(self, site: int, direction: Doubles) -> float:
         """The standard deviation of `direction . residual` on ordinary text."""
         return float(np.linalg.norm(np.vecdot(self.spread[site], direction.astype(np.float32))))
 
     def whitened(self, site: int, template: Floats, avoided: Floats) -> Doubles:
-        """`(S + ridge I)^-1 template`, up to its length, where S also has the second moment of the rows of `avoided`.
+        """`(S + ridge I)^-1 template`, up to its length, where `avoided^T avoided` is added to S.
 
         With `S = F^T F`, Woodbury's identity needs only a system as large as F has rows.
         """
-        rows = np.concatenate([self.components[site], avoided / np.sqrt(max(1, len(avoided)))], dtype=np.float64)
+        rows = np.concatenate([self.components[site], avoided], dtype=np.float64)
         system = rows @ rows.T + RIDGE * float(self.variance[site]) * np.eye(len(rows))
         return np.asarray(template - np.linalg.solve(system, rows @ template) @ rows, np.float64)
 
@@ -81,9 +79,7 @@ def measure_background(passes: Passes) -> Background:
     odd = _residuals(passes, samples[1::2])
     mean = (even_count * even_mean + odd.sum(0, dtype=np.float64)) / (even_count + len(odd))
     spread = [_factor(odd[:, site] - mean[site]) for site in range(len(mean))]
-    del odd
-    others = templates_of(passes, [phrase_ids(prompter, phrase) for phrase in OTHER_PHRASES]).mean(0)
-    return Background(*(np.array(part, np.float32) for part in (mean, spread, components, variance, others)))
+    return Background(*(np.array(part, np.float32) for part in (mean, spread, components, variance)))
 
 
 def sample_of(prompter: Prompter, text: str, context: int) -> Sample:

@@ -9,9 +9,11 @@ from lensport.bundle import layout
 from lensport.bundle.tensors import widened
 from lensport.concepts.background import Background, Doubles
 from lensport.concepts.passes import Passes
-from lensport.concepts.templates import neighbours_of, templates_of
+from lensport.concepts.phrases import CARRIERS, MISSPELLINGS, in_carriers, misspellings, neighbours_of, phrase_ids
 
 BySite = dict[int, Doubles]
+# The share of a phrase's template that its misspellings have, and its neighbours' weight against the background's.
+MISSPELT_SHARE, NEIGHBOURS_WEIGHT = 2 / 3, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +33,25 @@ class TokenTerm:
 
 @dataclass(frozen=True, slots=True)
 class PhraseTerm:
-    """The phrase's template less that of other phrases, whitened against ordinary text and against its neighbours."""
+    """The phrase's template less the background's mean, whitened against ordinary text and against its neighbours."""
 
-    token_ids: tuple[int, ...]
+    text: str
 
     def directions(self, passes: Passes, background: Background) -> BySite:
-        phrase = list(self.token_ids)
-        templates = templates_of(passes, [phrase, *neighbours_of(passes, phrase)]) - background.other_phrases
-        by_site = templates.swapaxes(0, 1)
-        return {site: background.whitened(site, own[0], own[1:]) for site, own in enumerate(by_site)}
+        prompter = passes.bundle.prompter
+
+        def read(phrases: list[list[int]]) -> Floats:
+            # The phrase itself is checked to fit the context, but a misspelling may have a few tokens more.
+            texts = [text[-passes.context :] for text in in_carriers(prompter, phrases)]
+            return np.stack(list(passes.last_residuals(texts))) - background.mean
+
+        token_ids = phrase_ids(prompter, self.text)
+        template = read([token_ids] * len(CARRIERS)).mean(0)
+        if misspelt := [phrase_ids(prompter, text) for text in misspellings(self.text, MISSPELLINGS)]:
+            template += MISSPELT_SHARE * (read(misspelt).mean(0) - template)
+        neighbours = read(neighbours_of(passes, token_ids))
+        neighbours *= np.sqrt(NEIGHBOURS_WEIGHT / len(neighbours))
+        return {site: background.whitened(site, own, neighbours[:, site]) for site, own in enumerate(template)}
 
 
 @dataclass(frozen=True, slots=True)

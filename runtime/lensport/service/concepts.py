@@ -13,7 +13,7 @@ import numpy as np
 from lensport.bundle import fingerprints
 from lensport.bundle.folder import Bundle
 from lensport.concepts.directions import CheckedConcept, ConceptRequest, Directions
-from lensport.concepts.templates import carrier_ids, phrase_ids
+from lensport.concepts.phrases import CARRIERS, in_carriers, phrase_ids
 from lensport.concepts.terms import PassagesTerm, PhraseTerm, Term, TokenTerm, VectorsTerm
 from lensport.engine.engine import Engine
 from lensport.engine.job import Job
@@ -93,11 +93,11 @@ class ConceptChecker:
             return TokenTerm(token_ids[0], lens)
         if len(token_ids) + self._carrier_length > self._context:
             raise InvalidRequest(f"the term {brief(text)} is too long for a context of {self._context} (max_context)")
-        return PhraseTerm(tuple(token_ids))
+        return PhraseTerm(text)
 
     @cached_property
     def _carrier_length(self) -> int:
-        return max(map(len, carrier_ids(self._bundle.prompter, [])))
+        return max(map(len, in_carriers(self._bundle.prompter, [[]] * len(CARRIERS))))
 
     def _passages(self, texts: list[str], tokens_left: int) -> PassagesTerm:
         passages = []

@@ -1,0 +1,89 @@
+"""The texts from which a phrase's direction is made: those that mean it, and its neighbours, which only look like it.
+
+Each is read at the end of a carrier sentence. The mean residual of the first kind is the phrase's template. That of
+"San Francisco" alone would fire on "San Diego" and miss "San Fransisco", since it is mostly about the last token.
+"""
+
+from collections.abc import Sequence
+
+from lensport.concepts.passes import Passes
+from lensport.text.prompts import Prompter
+
+# Each is the text before the phrase, and the text after it. Four end in the phrase, and four must remember it.
+CARRIERS = (
+    ("They were talking about", ""),
+    ("The subject today is", ""),
+    ("I keep thinking of", ""),
+    ("A short essay on", ""),
+    ("Tell me about", "."),
+    ("Our theme is", ". It is"),
+    ("Picture", ", and then"),
+    ("Remember", ". I said"),
+)
+MISSPELLINGS, OTHER_ENDINGS, MISSPELT_ENDINGS = 32, 24, 16
+_CANDIDATES = 2 * OTHER_ENDINGS
+
+
+def phrase_ids(prompter: Prompter, phrase: str) -> list[int]:
+    """Its tokens as they are in running text, after a word and a space."""
+    return _after_a_word(prompter, f" {phrase}")
+
+
+def in_carriers(prompter: Prompter, phrases: Sequence[list[int]]) -> list[list[int]]:
+    """Each phrase in one carrier. Every round of the carriers starts one later, so no pattern repeats in step."""
+    carriers = [(prompter.prompt_ids(before), _after_a_word(prompter, after)) for before, after in CARRIERS]
+    chosen = [carriers[(number + number // len(carriers)) % len(carriers)] for number in range(len(phrases))]
+    return [[*before, *token_ids, *after] for (before, after), token_ids in zip(chosen, phrases, strict=True)]
+
+
+def misspellings(text: str, count: int) -> list[str]:
+    """Slips of one letter, evenly spread along the text: it is dropped, swapped, doubled or replaced, in turn.
+
+    The first two letters stay. Digits, and scripts without capitals, have no slips that keep their meaning.
+    """
+    cased = [letter.lower() != letter.upper() for letter in text]
+    places = [place for place in range(2, len(text)) if cased[place - 1] and cased[place]]
+    found = []
+    for number in range(count if places else 0):
+        place = places[number * len(places) // count]
+        before, letter = text[place - 1 : place + 1]
+        slips = (before, letter + before, before + 2 * letter, before + ("a" if letter == "e" else "e"))
+        found.append(text[: place - 1] + slips[number % len(slips)] + text[place + 1 :])
+    return found
+
+
+def neighbours_of(passes: Passes, token_ids: list[int]) -> list[list[int]]:
+    """The phrase with the model's likeliest other last tokens, some of those misspelt, its starts, and its last token.
+
+    For "San Francisco" these are "San Diego", "San Dieog", "San" and "Francisco".
+    """
+    prompter = passes.bundle.prompter
+    endings = _other_endings(passes, token_ids)
+    misspelt = []
+    for number, ending in enumerate(endings[:MISSPELT_ENDINGS]):
+        # The slips of the second half fall on the new ending.
+        slips = misspellings(prompter.vocabulary.text_of(*ending).strip(), 2 * MISSPELT_ENDINGS)
+        misspelt += [phrase_ids(prompter, slips[MISSPELT_ENDINGS + number])] if slips else []
+    starts = [token_ids[: 1 + number % (len(token_ids) - 1)] for number in range(len(CARRIERS))]
+    # The likeliest endings come twice, so that each is in two carriers.
+    return [*endings, *endings[: len(CARRIERS)], *misspelt, *starts, *[token_ids[-1:]] * len(CARRIERS)]
+
+
+def _other_endings(passes: Passes, token_ids: list[int]) -> list[list[int]]:
+    """Other spellings of the phrase's own last token are left out."""
+    prompter = passes.bundle.prompter
+    *start, last = token_ids
+    own = _bare(prompter.vocabulary.text_of(last))
+    candidates = passes.likeliest_words([*prompter.prompt_ids(CARRIERS[0][0]), *start], _CANDIDATES)
+    spellings = {token_id: _bare(prompter.vocabulary.text_of(token_id)) for token_id in candidates}
+    others = [token_id for token_id, text in spellings.items() if not (text.startswith(own) or own.startswith(text))]
+    return [[*start, token_id] for token_id in others[:OTHER_ENDINGS]]
+
+
+def _after_a_word(prompter: Prompter, text: str) -> list[int]:
+    """Some tokenizers put a space before a text of their own accord, so a word goes first."""
+    return prompter.text_ids(f"of{text}")[len(prompter.text_ids("of")) :]
+
+
+def _bare(text: str) -> str:
+    return text.strip().casefold()
