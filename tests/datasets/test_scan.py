@@ -37,7 +37,10 @@ BAD = {
 
 
 def rows_in(folder):
-    return [sorted(parquet.read_table(folder / name).to_pylist(), key=place_of) for name in ("hits", "records")]
+    """Without the text around each hit, which has a test of its own."""
+    tables = [parquet.read_table(folder / name) for name in ("hits", "records")]
+    tables = [table.drop_columns(list({"before", "after"} & set(table.column_names))) for table in tables]
+    return [sorted(table.to_pylist(), key=place_of) for table in tables]
 
 
 def place_of(row):
@@ -215,7 +218,8 @@ def test_changed_settings_and_bad_options_are_refused_and_nothing_is_touched(bun
         (bundle, data, ("--shard", "0/2"), "shards changed"),
         (bundle, other, (), "data changed"),
         (bundle_of("qwen3", "--dtype", "float16"), data, (), "bundle changed"),
-        (bundle, data, ("--concept", "longer"), "is one token; it is [' l', "),
+        (bundle, data, ("--concept", "longer"), "its phrases, its concept file or their thresholds changed"),
+        (bundle, data, ("--context", 3), "context changed from 12 to 3"),
         (bundle, data, ("--shard", "2/2"), "from 0 to N - 1"),
         (bundle, data, ("--lens", "x"), "no lens"),
         (bundle, other, ("--column", "body"), "no column 'body'"),

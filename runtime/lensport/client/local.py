@@ -8,13 +8,14 @@ from contextlib import closing
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from lensport.backend.readouts.readout import concatenated
 from lensport.bundle.lenses import listed_lenses
 from lensport.client.answers import StreamMessage
 from lensport.client.ranks import Ranks
-from lensport.outputs.numbers import report
+from lensport.outputs.numbers import report, rounded_scores
 from lensport.outputs.typed import MessageBuilder
 from lensport.service.body import parse_body
 from lensport.service.limits import NO_LIMITS
@@ -51,21 +52,21 @@ class Local:
             yield from self._builder.stream(prepared, events)
 
     def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
-        """Straight from the engine's arrays. The request has pins and log-probabilities, and generates nothing."""
+        """Straight from the engine's arrays. The request asks for log-probabilities, and generates nothing."""
         prepared = self.service.prepare(request)
         asked = dataclasses.replace(prepared.request, top_k=0, pin_groups=pin_groups)
-        columns = [cell.column for cell in prepared.cells]
-        reading = concatenated([chunk.reading for chunk in self.service.engine.run(asked) if chunk.reading])
-        reported, positions = (
-            report(reading, slice(None), asked.pinned_ids),
-            asked.positions_read(0, len(asked.token_ids)),
-        )
+        chunks = list(filter(None, self.service.submit(dataclasses.replace(prepared, request=asked)).results()))
+        scores = rounded_scores(np.array([own for chunk in chunks if chunk.scores is not None for own in chunk.scores]))
+        if not asked.columns:
+            return Ranks(self.digest(), np.zeros(0, np.int64), np.zeros(0), scores)
+        reading = concatenated([chunk.reading for chunk in chunks if chunk.reading])
+        reported, columns = report(reading, slice(None), asked.pinned_ids), [cell.column for cell in prepared.cells]
 
         def pinned(array: Any) -> Any:
-            cells = array.reshape(len(positions), len(asked.columns), -1)[:, columns]
-            return cells.reshape(len(positions), len(prepared.sites), len(prepared.modes), -1)
+            cells = array.reshape(-1, len(asked.columns), len(asked.pinned_ids))[:, columns]
+            return cells.reshape(len(cells), len(prepared.sites), len(prepared.modes), -1)
 
-        return Ranks(self.digest(), pinned(reported.ranks), pinned(reported.logprobs))
+        return Ranks(self.digest(), pinned(reported.ranks), pinned(reported.logprobs), scores)
 
     def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
         return self._builder.tokenized(self.service.checker.tokenize(fields))

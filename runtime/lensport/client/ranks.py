@@ -1,4 +1,4 @@
-"""Pinned tokens' ranks as arrays: all that a scan needs of a stream."""
+"""Pinned tokens' ranks and concepts' scores as arrays: all that a scan needs of a stream."""
 
 from dataclasses import dataclass
 
@@ -15,3 +15,4 @@ class Ranks:
     digest: str | None
     ranks: Ints  # [positions, sites, modes, pins]
     logprobs: NDArray[np.float64]  # the same
+    scores: NDArray[np.float64]  # [positions, concept sites, concepts], NaN where there is none

@@ -80,7 +80,7 @@ class Remote:
 
     def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
         """The protocol has no groups, so every pin is ranked."""
-        digest, ranks, logprobs = None, [], []
+        digest, ranks, logprobs, scores = None, [], [], []
         for message in self.messages(json.dumps(request).encode()):
             if isinstance(message, Meta):
                 digest = message.bundle_digest
@@ -88,8 +88,9 @@ class Remote:
                 pins = [pin for result in message.results for pin in result.pinned or []]
                 ranks += [pin.rank for pin in pins]
                 logprobs += [pin.logprob for pin in pins]
-        shape = (len(request["read_positions"]), len(request["sites"]), len(request["modes"]), -1)
-        return Ranks(digest, np.reshape(ranks, shape), np.array(logprobs, np.float64).reshape(shape))
+                scores += [np.array([site.scores for site in message.concepts], np.float64)] if message.concepts else []
+        shape = [len(request[key]) for key in ("read_positions", "sites", "modes", "pinned_token_ids")]
+        return Ranks(digest, np.reshape(ranks, shape), np.array(logprobs, np.float64).reshape(shape), np.array(scores))
 
     def activations(self, body: bytes) -> Vectors:
         with self.request(routes.ACTIVATIONS, body) as response:

@@ -1,19 +1,25 @@
-"""Read one record for some concepts. A concept is a word's spellings, and its rank is the best of theirs."""
+"""Read one record for some concepts, in one pass of the model.
+
+A word of one token is *ranked*: its rank is the best of its spellings'. Any other concept is *scored*.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from lensport.client.lens import Lens, backend_of
 from lensport.client.ranks import Ranks
+from lensport.concepts.file import ConceptEntry
+from lensport.datasets.kept import KeptColumn
 from lensport.datasets.reading import Answer, Rows, TokenizedRecord
 from lensport.datasets.records import Record
 from lensport.datasets.scan_folder import ScanFolder
 from lensport.datasets.scan_part import RECORDS
-from lensport.errors import InvalidRequest, brief
+from lensport.errors import InvalidRequest
 from lensport_schemas.requests import Mode
 
 HITS = "hits"
@@ -40,10 +46,17 @@ RECORD_COLUMNS = {
     "mean_logprob": "float64",
     "skipped": "string",
 }
+_CONTEXT_COLUMNS = {"before": "string", "after": "string"}
+OWN_COLUMNS = frozenset({*HIT_COLUMNS, *RECORD_COLUMNS, *_CONTEXT_COLUMNS, "score", "best_score"})
+# Some of a row's values, by their columns' names.
+_Row = dict[str, Any]
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
-    """A scan's task. `concepts` has each one's token ids. Format 1 stores no `position_0`, and always reads it."""
+    """A scan's task. `concepts` has each ranked word's token ids, and each of `scored` has its threshold.
+
+    `context` is the number of tokens that are saved on each side of a hit. The defaults are those of format 1.
+    """
 
     concepts: dict[str, list[int]]
     max_rank: int
@@ -52,28 +65,55 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     lens: str | None
     roles: list[str] | None
     position_0: bool = True
+    scored: list[ConceptEntry] = []
+    context: int = 0
+    keep: list[KeptColumn] = []
 
     def tables(self) -> Mapping[str, Mapping[str, str]]:
-        return {HITS: HIT_COLUMNS, RECORDS: RECORD_COLUMNS}
+        shared = (_CONTEXT_COLUMNS if self.context else {}) | {column.name: column.kind for column in self.keep}
+        return {
+            HITS: HIT_COLUMNS | ({"score": "float64"} if self.scored else {}) | shared,
+            RECORDS: RECORD_COLUMNS | ({"best_score": "float64"} if self.scored else {}) | shared,
+        }
 
     def read(self, lens: Lens, tokens: TokenizedRecord) -> Answer:
-        request = {"sites": self.sites, "modes": self.modes, "lens": self.lens, "pinned_token_ids": _pins(self)}
-        request |= {"max_new_tokens": 0, "top_k": 1, "logprobs": True}
-        ranks = backend_of(lens).ranks(request | tokens.request(), _pin_groups(self))
-        return Answer(_rows(self, tokens, ranks), ranks.digest)
+        request = {"sites": self.sites if self.concepts else [], "modes": self.modes, "lens": self.lens}
+        request |= {"pinned_token_ids": _pins(self), "max_new_tokens": 0, "top_k": 1, "logprobs": True}
+        if self.scored:
+            concepts = msgspec.to_builtins([entry.concept for entry in self.scored])
+            request |= {"concepts": concepts, "concept_sites": self.sites}
+        read = backend_of(lens).ranks(request | tokens.request(), _pin_groups(self))
+        places = [_place(tokens, position, self.context) for position in tokens.positions]
+        ranked, scored = _ranked_rows(self, places, read), _scored_rows(self, places, read)
+        return Answer(
+            self._as_tuples(tokens.record, {name: ranked[name] + scored[name] for name in ranked}), read.digest
+        )
 
     def skipped(self, record: Record, reason: str) -> Rows:
-        return {RECORDS: [(record.number, *[None] * (len(RECORD_COLUMNS) - 2), reason)]}
+        return self._as_tuples(record, {RECORDS: [{"skipped": reason}]})
+
+    def _as_tuples(self, record: Record, found: Mapping[str, list[_Row]]) -> Rows:
+        """Every row also gets the record's number and its kept values. The columns that it lacks are null."""
+        tables, shared = self.tables(), {"record": record.number} | {c.name: c.value_in(record) for c in self.keep}
+        return {name: [tuple(map((row | shared).get, tables[name])) for row in rows] for name, rows in found.items()}
 
 
 def records_within_rank(search: Search, folder: ScanFolder) -> Counter[tuple[str, str]]:
-    """For each concept and mode, the number of records in which it has a hit."""
+    """For each ranked concept and mode, the number of records in which it has a hit."""
     rows = (row for batch in folder.batches(RECORDS, ["concept", "mode", "best_rank"]) for row in batch.to_pylist())
     return Counter((row["concept"], row["mode"]) for row in rows if 0 < (row["best_rank"] or 0) <= search.max_rank)
 
 
+def records_at_threshold(search: Search, folder: ScanFolder) -> Counter[tuple[str, bool]]:
+    """For each scored concept, the numbers of records with a hit (True), and with only lower scores (False)."""
+    thresholds = {entry.concept.name: entry.threshold for entry in search.scored}
+    rows = (row for batch in folder.batches(RECORDS, ["concept", "best_score"]) for row in batch.to_pylist())
+    scored = (row for row in rows if row["best_score"] is not None)
+    return Counter((row["concept"], row["best_score"] >= thresholds[row["concept"]]) for row in scored)
+
+
 def spellings_of(lens: Lens, word: str) -> list[int]:
-    """With and without a space before it: as given, in lower case, capitalised and in upper case."""
+    """Whichever are one token, with and without a space: as given, in lower case, capitalised and in upper case."""
     word, ids = word.strip(), set()
     if not word:
         raise InvalidRequest("a concept can't be empty")
@@ -81,9 +121,6 @@ def spellings_of(lens: Lens, word: str) -> list[int]:
         for spelling in (text, f" {text}"):
             with suppress(InvalidRequest):
                 ids.add(lens.token_id(spelling))
-    if not ids:
-        pieces = brief([token.text for token in lens.tokenize(f" {word}")], 200)
-        raise InvalidRequest(f"no spelling of {brief(word)} is one token; it is {pieces}, so choose another word")
     return sorted(ids)
 
 
@@ -101,9 +138,21 @@ def _pin_groups(search: Search) -> tuple[int, ...]:
     return tuple(labels[concepts] for concepts in spelled.values())
 
 
-def _rows(search: Search, tokens: TokenizedRecord, read: Ranks) -> Rows:
-    pins, record, hits, summaries = _pins(search), tokens.record.number, [], []
-    places = [(position, tokens.texts[position], tokens.roles[position]) for position in tokens.positions]
+def _place(tokens: TokenizedRecord, position: int, context: int) -> _Row:
+    """The texts around it are decoded whole, so that a character of several tokens is lost only where it is cut."""
+    before = b"".join(tokens.spellings[max(0, position - context) : position])
+    after = b"".join(tokens.spellings[position + 1 : position + 1 + context])
+    return {
+        "position": position,
+        "token": tokens.texts[position],
+        "role": tokens.roles[position],
+        "before": before.decode(errors="replace").lstrip("\ufffd"),
+        "after": after.decode(errors="replace").rstrip("\ufffd"),
+    }
+
+
+def _ranked_rows(search: Search, places: list[_Row], read: Ranks) -> dict[str, list[_Row]]:
+    pins, hits, summaries = _pins(search), [], []
     for concept, ids in search.concepts.items():
         own = [pins.index(token_id) for token_id in ids]
         best = read.ranks[..., own].argmin(-1)[..., None]
@@ -112,10 +161,28 @@ def _rows(search: Search, tokens: TokenizedRecord, read: Ranks) -> Rows:
             np.take_along_axis(array[..., own], best, -1)[..., 0] for array in (read.ranks, read.logprobs)
         )
         for at, site, mode in np.argwhere(ranks <= search.max_rank).tolist():
-            rank, logprob = int(ranks[at, site, mode]), float(logprobs[at, site, mode])
-            hits.append((record, *places[at], search.sites[site], search.modes[mode], concept, rank, logprob))
+            cell = places[at] | {"site": search.sites[site], "mode": search.modes[mode], "concept": concept}
+            hits.append(cell | {"rank": int(ranks[at, site, mode]), "logprob": float(logprobs[at, site, mode])})
         for mode, name in enumerate(search.modes):
             at, site = divmod(int(ranks[..., mode].argmin()), len(search.sites))
-            rank, mean = int(ranks[at, site, mode]), float(logprobs[..., mode].mean())
-            summaries.append((record, concept, name, rank, *places[at], search.sites[site], mean, None))
+            cell = places[at] | {"site": search.sites[site], "mode": name, "concept": concept}
+            mean = float(logprobs[..., mode].mean())
+            summaries.append(cell | {"best_rank": int(ranks[at, site, mode]), "mean_logprob": mean})
+    return {HITS: hits, RECORDS: summaries}
+
+
+def _scored_rows(search: Search, places: list[_Row], read: Ranks) -> dict[str, list[_Row]]:
+    """A record with no token of a concept's roles gets a row with no score."""
+    hits, summaries = [], []
+    for number, entry in enumerate(search.scored):
+        named = {"concept": entry.concept.name}
+        wanted = np.array([entry.roles is None or place["role"] in entry.roles for place in places])
+        if not wanted.any():
+            summaries.append(named)
+            continue
+        scores = np.where(wanted[:, None], read.scores[..., number], np.nan)  # [positions, sites]
+        for at, site in np.argwhere(scores >= entry.threshold).tolist():
+            hits.append(named | places[at] | {"site": search.sites[site], "score": float(scores[at, site])})
+        at, site = divmod(int(np.nanargmax(scores)), len(search.sites))
+        summaries.append(named | places[at] | {"site": search.sites[site], "best_score": float(scores[at, site])})
     return {HITS: hits, RECORDS: summaries}

@@ -5,6 +5,7 @@ caches. What happens after an error depends on its `fault`: the record's own ski
 and any other ends the scan, which a later run resumes.
 """
 
+import base64
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,7 @@ _TOKENIZERS = 4
 
 @dataclass(frozen=True, slots=True)
 class TokenizedRecord:
-    """`token_ids`, `texts` and `roles` have an entry for every token, and `positions` are those to read.
+    """`token_ids`, `texts`, `spellings` and `roles` have an entry for every token, and `positions` are those to read.
 
     A role is None for a prompt, and for a template's own text. `ignored` names what the template did not read.
     """
@@ -37,6 +38,7 @@ class TokenizedRecord:
     record: Record
     token_ids: list[int]
     texts: list[str]
+    spellings: list[bytes]
     roles: list[str | None]
     positions: list[int]
     ignored: tuple[str, ...]
@@ -135,6 +137,7 @@ class _Reader:
             record=record,
             token_ids=[token.id for token in found.tokens],
             texts=[token.text for token in found.tokens],
+            spellings=[base64.b64decode(token.bytes_base64 or "") for token in found.tokens],
             roles=owners,
             positions=positions,
             ignored=tuple(dict.fromkeys(map(general_name, found.ignored or []))),

@@ -135,6 +135,8 @@ class ScanFolder:
         for name in ours:
             if name != "format_version" and ours[name] != theirs[name]:
                 change = f"its {name.replace('_', ' ')} changed from {brief(theirs[name])} to {brief(ours[name])}"
+                if name == "scored":
+                    change = "its phrases, its concept file or their thresholds changed"
                 raise LensportError(
                     f"can't continue the scan in {self._folder}: {change}. Undo that, or choose another --out"
                 )
