@@ -74,7 +74,7 @@ def overhead(lens, bundle, phrases, repeats):
         lens.analyze(sites=[], temperature=1, seed=0, cache_salt=uuid.uuid4().hex, **request).collect()
         return time.process_time() - start
 
-    rows, concepts = [], WORDS[:8] + phrases[:8]
+    rows, concepts = [], WORDS[:8] + phrases
     for length, generated in ((256, 0), (32, 64)):
         request = {"input_token_ids": prompt_ids(bundle, length), "max_new_tokens": generated}
         _, *pairs = [(seconds(**request), seconds(**request, concepts=concepts)) for _ in range(repeats + 1)]
@@ -87,19 +87,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle")
     parser.add_argument("--text", type=Path, help="ordinary text for the scale, with a paragraph on each line")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--skip-decoys", action="store_true", help="they take most of the time")
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     with Path(__file__).with_name("phrases.tsv").open(encoding="utf-8", newline="") as file:
         items = list(csv.DictReader(file, delimiter="\t"))
-    phrases = [item["phrase"] for item in items]
+    phrases = [item["phrase"] for item in items[::5]]
     with lensport.open(options.bundle, threads=options.threads) as lens:
         print(f"{hardware()}; {lens.manifest['model']['repo_id']}\n")
         for name, terms in (("The first word, with the background unless it is cached", WORDS), ("A phrase", phrases)):
             start = time.process_time()
             scores_of(lens, ["A text"], terms[:1])
             print(f"{name}: {time.process_time() - start:.1f} CPU seconds\n")
-        decoys(lens, items)
+        if not options.skip_decoys:
+            decoys(lens, items)
         if options.text:
             texts = [line for line in options.text.read_text(encoding="utf-8").splitlines() if line.strip()]
             calibration(lens, texts, phrases)

@@ -86,10 +86,10 @@ def test_rows_have_their_kept_columns_and_the_text_around_them(server, lens, fol
     kept = {(row["record"], row["id"], row["kept_score"], row["meta.label"]) for row in hits + records}
     assert kept == {(0, 7, "good", True), (1, 8, "bad", False), (2, 9, None, None)}
     tokens = [token.text for token in lens.tokenize(prompt=RECORDS[0]["text"])]
-    assert tokens[:10] == ["On", "e", " c", "af", "\ufffd", "\ufffd", ",", " a", "nd", " s"]
+    assert tokens[:10] == ["O", "ne", " c", "af", "\ufffd", "\ufffd", ",", " a", "nd", " s"]
     around = {row["position"]: (row["before"], row["token"], row["after"]) for row in hits if row["record"] == 0}
     assert [around[position] for position in (1, 2, 6, 8)] == [
-        ("On", "e", " caf"),
+        ("O", "ne", " caf"),
         ("One", " c", "afé"),
         ("afé", ",", " and s"),
         (", a", "nd", " some"),

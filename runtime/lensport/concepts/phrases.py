@@ -46,7 +46,7 @@ def misspellings(text: str, count: int) -> list[str]:
     found = []
     for number in range(count if places else 0):
         place = places[number * len(places) // count]
-        before, letter = text[place - 1 : place + 1]
+        before, letter = text[place - 1], text[place]
         slips = (before, letter + before, before + 2 * letter, before + ("a" if letter == "e" else "e"))
         found.append(text[: place - 1] + slips[number % len(slips)] + text[place + 1 :])
     return found

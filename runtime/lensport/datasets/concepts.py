@@ -175,7 +175,7 @@ def _scored_rows(search: Search, places: list[_Row], read: Ranks) -> dict[str, l
     """A record with no token of a concept's roles gets a row with no score."""
     hits, summaries = [], []
     for number, entry in enumerate(search.scored):
-        named = {"concept": entry.concept.name}
+        named: _Row = {"concept": entry.concept.name}
         wanted = np.array([entry.roles is None or place["role"] in entry.roles for place in places])
         if not wanted.any():
             summaries.append(named)
