@@ -58,11 +58,15 @@ def test_a_phrase_gets_scores_a_heat_map_a_best_cell_a_link_and_a_download(page,
     assert_scores(page, "edited", scored(lens, interventions=[steer]).concepts[:, :, 0])
 
 
-def test_a_saved_result_shows_its_concepts(page, lens, tmp_path):
+def test_a_saved_result_shows_its_concepts_and_leaves_the_sink_unshaded(page, lens, tmp_path):
     grid = scored(lens)
+    for token in grid.tokens[:2]:
+        token.concepts[0].scores[0] = 50.0
     (tmp_path / "saved.html").write_text(grid.html(), encoding="utf-8")
     page.set_viewport_size({"width": 1280, "height": 2000})
     assert_scores(visit(page, (tmp_path / "saved.html").as_uri()), "base", grid.concepts[:, :, 0])
+    sink, second = (page.locator(f"#base-{position}-0 .reading").get_attribute("style") for position in (0, 1))
+    assert sink is None and "--rank-4" in second
 
 
 def test_a_refused_phrase_says_why_and_leaves_the_run_whole(page, server):

@@ -17,8 +17,9 @@ export class Row {
    */
   scores = new Map();
 
-  /** @param {number} columns @param {number} k */
-  constructor(columns, k) {
+  /** @param {number} position @param {number} columns @param {number} k */
+  constructor(position, columns, k) {
+    this.position = position;
     this.k = k;
     this.ids = new Int32Array(columns * k).fill(-1);
     this.logits = new Float64Array(columns * k);
@@ -196,7 +197,7 @@ export class Run {
     for (const { mode, site, top, pinned } of results) {
       const name = mode === "logit" ? mode : lens;
       const rows = this.rows.get(name) ?? [];
-      const row = rows[position] ?? new Row(this.columns.size, Math.max(1, top.length));
+      const row = rows[position] ?? new Row(position, this.columns.size, Math.max(1, top.length));
       const column = this.columns.get(site) ?? 0;
       if (!rows[position]) fresh.add(row);
       rows[position] = row;

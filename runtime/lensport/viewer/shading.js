@@ -1,5 +1,6 @@
 // What a cell says and how it is shaded. The grid, the overview and the figure all ask here.
 
+import { SINK } from "./caption.js";
 import { make, styled } from "./dom.js";
 import { isPhrase, levelOf, measured, measureOf, pinName } from "./measures.js";
 import { visible } from "./text.js";
@@ -22,6 +23,8 @@ export const activePin = (view) => view.pins.find((pin) => pin.id === view.activ
  */
 export function shadeOf(run, row, column, pin) {
   if (!row || row.ids[column * row.k] < 0) return UNKNOWN;
+  // The sink's huge residual scores far from 0 for any phrase, and would outshine the real hits.
+  if (pin && isPhrase(pin) && row.position === SINK) return 0;
   if (pin) {
     const value = measured(run, row, column, pin);
     return Number.isNaN(value) ? UNKNOWN : levelOf(pin, value);
