@@ -44,7 +44,7 @@ from lensport_exporter.model.source import Source, license_in, pin
 from lensport_exporter.validation.lenses import further_lens_checks
 from lensport_exporter.validation.validator import Validator
 from lensport_schemas.manifest import Manifest, NamedLens
-from lensport_schemas.recipe import FitSettings, Recipe
+from lensport_schemas.recipe import MEAN_FIELD_METHODS, FitSettings, Recipe
 from lensport_schemas.reports import Validation
 
 
@@ -204,8 +204,10 @@ def _with_fitted_lens(recipe: Recipe, folder: Path, workspace: FitWorkspace) -> 
         _require_bos(recipe, loaded)
         sites = open_checkpoint(loaded, job, workspace.folder).progress.identity.sites
         build = _Build(folder, loaded, recipe, sorted({*sites, loaded.structure.depth - 1}))
-        note("Checking the graphs against PyTorch before the fit")
-        build.with_lens(last_site_only(loaded.structure.depth, loaded.structure.width))
+        # The same checks follow the fit. Only a fit that takes longer than they do is worth guarding with them.
+        if job.settings.method not in MEAN_FIELD_METHODS:
+            note("Checking the graphs against PyTorch before the fit")
+            build.with_lens(last_site_only(loaded.structure.depth, loaded.structure.width))
         workspace.begin(loaded, job)
         lens = _fit_on_device(loaded, job, workspace.folder, group, add_bos=bool(recipe.add_bos))
     fitting = lens.report.fitting
