@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.serving import serving
 from benchmarks.shapes import SHAPES, export_command, model_of
-from benchmarks.workload import hardware, print_table, prompt_ids, timed_request
+from benchmarks.workload import TEXT, hardware, print_table, prompt_ids, timed_request
 
 
 def gigabytes(paths):
@@ -30,6 +30,11 @@ def peak_anonymous_bytes(command):
     if process.returncode:
         sys.exit("the command failed")
     return peak
+
+
+def mean_field_options(corpus):
+    corpus.write_text("".join(f"{number}. {TEXT * 2}\n" for number in range(16)))
+    return "--method", "mean-field", "--corpus", corpus, "--corpus-format", "lines"
 
 
 def served_rows(bundle, mode):
@@ -50,11 +55,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen3-0.6b", choices=SHAPES)
     parser.add_argument("--dtype", default="bfloat16", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--mean-field", action="store_true", help="fit a lens of 16 prompts, in place of the given one")
     options = parser.parse_args()
     model = model_of(options.shape)
     with tempfile.TemporaryDirectory() as scratch:
         bundle, start = Path(scratch, "bundle"), time.perf_counter()
-        peak = peak_anonymous_bytes(export_command(model, bundle, options.dtype))
+        fit = mean_field_options(Path(scratch, "corpus.txt")) if options.mean_field else ()
+        peak = peak_anonymous_bytes(export_command(model, bundle, options.dtype, *fit))
         exported, size = time.perf_counter(), gigabytes(bundle.rglob("*"))
         served = served_rows(bundle, "--no-low-memory") | served_rows(bundle, "--low-memory")
     rows = {

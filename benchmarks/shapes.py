@@ -46,20 +46,10 @@ def model_of(shape, folder=ARTIFACTS):
     return model
 
 
-def export_command(model, bundle, dtype):
-    return [
-        sys.executable,
-        "-m",
-        "lensport",
-        "export",
-        model,
-        "--lens",
-        model / "lens.pt",
-        "--dtype",
-        dtype,
-        "--out",
-        bundle,
-    ]
+def export_command(model, bundle, dtype, *fit):
+    """With no options for a `fit`, it takes the random lens."""
+    lens = fit or ("--lens", model / "lens.pt")
+    return [sys.executable, "-m", "lensport", "export", model, *lens, "--dtype", dtype, "--out", bundle]
 
 
 def bundle_of(shape, dtype, folder=ARTIFACTS):

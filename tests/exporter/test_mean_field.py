@@ -182,6 +182,15 @@ def test_more_prompts_give_the_lens_of_a_longer_fit_and_another_method_is_refuse
     assert "--estimator" in refusal("fit", model, "--out", tmp_path / "other", *longer, "--estimator", "same_position")
 
 
+def test_chats_are_fitted_as_the_template_writes_them(model, tmp_path):
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}] for text in PROMPTS[:2]]
+    corpus = write_corpus(tmp_path / "chats.jsonl", *(json.dumps({"messages": chat}) for chat in chats))
+    fit(model, tmp_path / "lens", *MEAN_FIELD, "--corpus", corpus, "--skip-first", SKIP)
+    oracle = Oracle(model)
+    assert prompts_of(tmp_path / "lens") == oracle.tokenizer.apply_chat_template(chats, return_dict=False)
+    assert_is_brute_force(tmp_path / "lens", oracle, SECOND_NORM)
+
+
 def test_a_bundle_names_it_as_an_approximation(model, bundle, tmp_path):
     api.fit(model, tmp_path / "lens", method="mean-field", prompts=2, max_seq_len=14, skip_first=SKIP)
     lensport("add-lens", bundle, tmp_path / "lens", "--out", tmp_path / "both")
