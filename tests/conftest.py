@@ -31,7 +31,6 @@ SAVING = {
     "qwen3": {"pairs": 2800},
     "phi": {"pairs": 2800},
 }
-SHORTEST_FIT = ("--method", "mean-field", "--prompts", 1, "--max-seq-len", 20)
 
 
 @pytest.fixture(scope="session")
@@ -79,7 +78,7 @@ def real_bundle_of(once):
 
     def export(repo):
         demo = repo.endswith("SmolLM2-135M-Instruct")
-        source = [ROOT / "artifacts/smollm2-demo.toml"] if demo else [repo, *SHORTEST_FIT]
+        source = [ROOT / "artifacts/smollm2-demo.toml"] if demo else [repo, "--prompts", 1, "--max-seq-len", 20]
         return once(functools.partial(commands.lensport, "export", *source, "--out"), "bundles", repo)
 
     return export
