@@ -102,6 +102,7 @@ def assert_is_brute_force(folder, oracle, between):
         ("gemma2", ["pre_feedforward_layernorm"], True),
         ("gemma3", ["pre_feedforward_layernorm"], True),
         ("gemma4_text", ["pre_feedforward_layernorm", "per_layer_input_gate"], True),
+        ("gemma4", ["pre_feedforward_layernorm"], True),
         ("lfm2", ["ffn_norm"], True),
         ("gpt_oss", SECOND_NORM, True),
         ("glm4_moe", SECOND_NORM, True),

@@ -132,8 +132,8 @@ def _add_parts(
         if slope.shape != skip.shape:
             continue
         # What follows the branch scales its output by `gain[dimension] * target_weights[position]`.
-        gain = next((norm.layer.gain for norm in tail.norms if call.output in Ancestors(norm.input)), None)
-        gain = torch.ones_like(skip[0]) if gain is None else gain
+        gains = [norm.layer.gain for norm in tail.norms if call.output in Ancestors(norm.input)]
+        gain = torch.stack([torch.ones_like(skip[0]), *gains]).prod(0)
         target_weights = positions.valid.flatten() * (slope @ gain) / gain.square().sum().clamp(min=1e-30)
         if isinstance(call, ExpertsCall):
             for expert, rows in cores.by_expert(call, _intake(tape, call.input, positions), target_weights):
