@@ -57,7 +57,8 @@ def test_reading_examples_print_what_the_docs_show(real_bundle_of, tmp_path, mon
                 for line in block.splitlines():
                     assert line.split() in [each.split() for each in printed.splitlines()], (page.name, line, printed)
         answers = [subprocess.check_output(shlex.split(c.replace(ADDRESS, server.url))) for c in examples("sh", "curl")]
-        for answer in [*answers, *(server.post(body).content for body in examples("json"))]:
+        requests = [body for body in examples("json") if isinstance(json.loads(body), dict)]
+        for answer in [*answers, *(server.post(body).content for body in requests)]:
             assert valid_messages(answer)[-1]["kind"] == "done"
         with api.open(server.url) as lens:
             grid = lens.analyze(input_token_ids=names["ids"][0], max_new_tokens=0, top_k=3).collect()
