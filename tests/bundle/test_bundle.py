@@ -85,7 +85,7 @@ def test_wrong_numbers_are_refused_even_with_right_hashes(scratch_bundle):
     reseal(scratch_bundle)
     assert "replay of PyTorch's golden values failed" in refused(scratch_bundle)
     outcome = attempt("verify", scratch_bundle)
-    assert (outcome.status, outcome.out.count("PASS"), outcome.out.count("FAIL")) == (1, 1, 4)
+    assert (outcome.status, outcome.out.count("PASS"), outcome.out.count("FAIL")) == (1, 1, 5)
 
 
 def test_a_bundle_comes_from_the_hub_at_a_commit_and_then_serves_offline(bundle, lens, tmp_path):
@@ -156,7 +156,7 @@ def test_the_manifest_and_fixture_have_the_other_servers_types(bundle, oracle):
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("bundle-format-*")), ids=lambda path: path.name)
 def test_a_released_format_still_opens_and_gives_its_golden_values(folder):
     outcome = attempt("verify", folder)
-    assert (outcome.status, outcome.out.count("PASS")) == (0, 5)
+    assert (outcome.status, outcome.out.count("PASS")) == (0, 6)
     edit = {"kind": "swap", "sites": ["block.000.post"], "token_id": 5, "with_token_id": 6}
     with lensport.open(folder) as lens:
         grid = lens.analyze(chat=[{"role": "user", "content": "Hi"}], max_new_tokens=2, interventions=[edit]).collect()
