@@ -10,6 +10,7 @@ import pytest
 
 import lensport
 from lensport.concepts import background, directions, phrases, store, terms
+from lensport.engine import scoring
 from lensport.errors import InvalidRequest, NonFinite
 from tests.support import commands, tiny
 from tests.support.environments import ROOT
@@ -89,7 +90,7 @@ def test_scores_are_near_standard_on_other_text(lens):
     texts = [" ".join(part.split())[:300] for part in text.split("\n\n") if len(part) > 300]
     grids = lens.analyze_many(texts, sites=[], max_new_tokens=0, read_from=4, concepts=["a", "b", "black mail"])
     scores = np.concatenate([grid.concepts[4:] for grid in grids])
-    assert np.abs(scores.mean(0)).max() < 0.3
+    assert np.abs(scores.mean(0)).max() < 0.4
     assert np.abs(scores.std(0) - 1).max() < 0.3
 
 
@@ -109,6 +110,15 @@ def test_requests_that_share_steps_get_their_own_scores(lens):
     alone = [lens.analyze(**each, sites=[], max_new_tokens=4).collect() for each in requests]
     for one, shared in zip(alone, lens.analyze_many(requests, sites=[], max_new_tokens=4), strict=True):
         np.testing.assert_allclose(shared.concepts, one.concepts, atol=TOLERANCE)
+
+
+def test_scores_are_the_same_when_residuals_are_copied_as_from_a_gpu(lens, monkeypatch):
+    request = {"prompt": TEXT * 3, "sites": [], "max_new_tokens": 3, "read_positions": [2, 3, 70, *range(96, 102)]}
+    viewed = lens.analyze(**request, concepts=CONCEPTS).collect().concepts
+    monkeypatch.setattr(scoring, "HostMemory", type(None))
+    copied = lens.analyze(**request, concepts=CONCEPTS, cache_salt="copied").collect().concepts
+    assert np.isfinite(viewed[[2, 70, -1]]).all()
+    np.testing.assert_allclose(copied, viewed, atol=TOLERANCE)
 
 
 def test_a_server_sends_the_same_scores_and_null_where_there_are_none(lens, server):

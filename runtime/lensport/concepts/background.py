@@ -5,8 +5,9 @@ odd ones give the standard deviations, because a whitened direction looks too na
 Changing the texts or the method changes every score, and so moves users' thresholds.
 """
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from lensport.backend.buffers import Floats, Ints, ceil_div
 from lensport.concepts.passes import Passes
 from lensport.errors import InvalidRequest
+from lensport.progress import progress_bar
 from lensport.text.chat import Chat
 from lensport.text.prompts import Prompter
 
@@ -72,13 +74,15 @@ def ordinary_text() -> str:
 def measure_background(passes: Passes) -> Background:
     prompter = passes.bundle.prompter
     samples = [sample_of(prompter, text, passes.context) for text in ordinary_text().strip().split("\n\n")]
-    even = _residuals(passes, samples[0::2])
-    even_mean, even_count = even.mean(0, dtype=np.float64), len(even)
-    components, variance = zip(*(_leading_components(even[:, site]) for site in range(even.shape[1])), strict=True)
-    del even
-    odd = _residuals(passes, samples[1::2])
-    mean = (even_count * even_mean + odd.sum(0, dtype=np.float64)) / (even_count + len(odd))
-    spread = [_factor(odd[:, site] - mean[site]) for site in range(len(mean))]
+    sites, done = range(len(passes.bundle.sites)), itertools.count(1)
+    with progress_bar("Measuring this bundle's background, once", len(samples)) as show:
+        even = _residuals(passes, samples[0::2], lambda: show(next(done)))
+        even_mean, even_count = even.mean(0, dtype=np.float64), len(even)
+        components, variance = zip(*(_leading_components(even[:, site]) for site in sites), strict=True)
+        del even
+        odd = _residuals(passes, samples[1::2], lambda: show(next(done)))
+        mean = (even_count * even_mean + odd.sum(0, dtype=np.float64)) / (even_count + len(odd))
+        spread = [_factor(odd[:, site] - mean[site]) for site in sites]
     return Background(*(np.array(part, np.float32) for part in (mean, spread, components, variance)))
 
 
@@ -99,7 +103,7 @@ def sample_of(prompter: Prompter, text: str, context: int) -> Sample:
     return Sample(token_ids[:end], np.arange(first, end))
 
 
-def _residuals(passes: Passes, samples: Sequence[Sample]) -> Floats:
+def _residuals(passes: Passes, samples: Sequence[Sample], advance: Callable[[], None]) -> Floats:
     """`[positions, sites, width]`, without the sinks."""
     samples = [sample for sample in samples if len(sample.positions)]
     bundle, total = passes.bundle, sum(len(sample.positions) for sample in samples)
@@ -114,6 +118,7 @@ def _residuals(passes: Passes, samples: Sequence[Sample]) -> Floats:
         kept = found[(norms <= SINK_NORM * np.median(norms, axis=0)).all(1)]
         rows[count : count + len(kept)] = kept
         count += len(kept)
+        advance()
     return rows[:count]
 
 

@@ -17,7 +17,8 @@ from lensport_schemas.manifest import site_id
 from lensport_schemas.requests import Concept, Vector
 
 Action = Literal["alert", "stop"]
-DEFAULT_THRESHOLD = 4.0
+# A paragraph has thousands of cells, so most paragraphs have one in which a given phrase scores 4.
+DEFAULT_THRESHOLD = 8.0
 _Texts = Annotated[list[str], msgspec.Meta(min_length=1)]
 _KINDS = ("terms", "passages", "vectors")
 # Each key's type, and how to describe it.

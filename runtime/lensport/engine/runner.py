@@ -16,7 +16,7 @@ from lensport.backend.readouts.readout import Query, Reading
 from lensport.backend.sampling import Draw
 from lensport.bundle.folder import Bundle
 from lensport.engine.request import FinishReason, ResultChunk
-from lensport.engine.scoring import residuals_on_host
+from lensport.engine.scoring import HostResiduals
 from lensport.engine.sequence import Chunk, ChunkResult, Sequence
 from lensport.engine.slots import Clear, SlotOperation
 from lensport.errors import NonFinite
@@ -145,8 +145,7 @@ class ModelRunner:
     def _score(self, activations: StepActivations, states: list[_ChunkState]) -> None:
         scored = [(state, scorer) for state in states if len(state.read) and (scorer := state.sequence.request.scorer)]
         if scored:
-            sites = 1 + max(max(scorer.sites) for _, scorer in scored)
-            residuals = residuals_on_host(self.backend.memory, activations, sites)
+            residuals = HostResiduals(self.backend.memory, activations)
             for state, scorer in scored:
                 state.scores = scorer.scores(residuals, state.tokens)
 

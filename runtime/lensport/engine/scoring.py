@@ -9,6 +9,27 @@ from lensport.backend.activations import StepActivations
 from lensport.backend.buffers import Floats, Ints
 from lensport.backend.memory import HostMemory, Memory, host_view
 
+# A step of up to this many tokens, as a generation step is, comes from a GPU in one copy.
+_FEW_TOKENS = 64
+
+
+class HostResiduals:
+    """A step's residuals on the host, until the next step. Of a long step on a GPU, only what is read is copied."""
+
+    def __init__(self, memory: Memory, activations: StepActivations) -> None:
+        self._memory, self._activations = memory, activations
+        self._whole: Floats | None = None
+        if isinstance(memory, HostMemory):
+            self._whole = host_view(activations.residuals)
+        elif activations.tokens <= _FEW_TOKENS:
+            self._whole = memory.read(activations.residuals)
+
+    def span(self, site: int, first: int, count: int) -> Floats:
+        """`[count, width]`, from the step's token `first` on."""
+        if self._whole is not None:
+            return self._whole[site, first : first + count]
+        return self._memory.read(self._activations.vectors.rows(site * self._activations.tokens + first, count))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scorer:
@@ -24,24 +45,18 @@ class Scorer:
     starts: Ints  # [concepts]
     defined: NDArray[np.bool_]  # [sites, concepts]
 
-    def scores(self, residuals: Floats, tokens: Ints) -> Floats:
-        """`[tokens, sites, concepts]`, from a step's `[all sites, all tokens, width]`. `tokens` ascend."""
-        consecutive = tokens[-1] - tokens[0] == len(tokens) - 1
-        own = slice(tokens[0], tokens[-1] + 1) if consecutive else tokens
+    def scores(self, residuals: HostResiduals, tokens: Ints) -> Floats:
+        """`[tokens, sites, concepts]`, for some of a step's tokens, which ascend."""
+        first, count = int(tokens[0]), int(tokens[-1] - tokens[0]) + 1
+        own = slice(None) if count == len(tokens) else tokens - first
         products = np.empty((len(tokens), *self.offsets.shape), np.float32)
         with np.errstate(all="ignore"):  # The runner reports scores that are not finite.
             for place, site in enumerate(self.sites):
                 # vecdot stays on this thread, where a matrix product would start a pool that competes with the model's.
-                np.vecdot(residuals[site, own, None], self.directions[place], out=products[:, place])
+                np.vecdot(residuals.span(site, first, count)[own, None], self.directions[place], out=products[:, place])
             best: Floats = np.maximum.reduceat(products - self.offsets, self.starts, axis=2)
         best[:, ~self.defined] = np.nan
         return best
 
     def all_finite(self, scores: Floats) -> bool:
         return bool(np.isfinite(scores[:, self.defined]).all())
-
-
-def residuals_on_host(memory: Memory, activations: StepActivations, sites: int) -> Floats:
-    """`[sites, tokens, width]` for the first `sites` sites, valid until the next step. A GPU's come in one copy."""
-    residuals = activations.residuals.rows(0, sites)
-    return host_view(residuals) if isinstance(memory, HostMemory) else memory.read(residuals)
