@@ -168,6 +168,15 @@ def test_records_that_the_model_refuses_may_leave_too_few(bundle, tmp_path):
     assert "too few records" in message and "because prompt has more tokens than the context" in message
 
 
+def test_tokens_that_every_record_shares_are_refused(bundle, tmp_path):
+    system = {"role": "system", "content": "Be brief"}
+    data = write_lines(
+        tmp_path / "chats.jsonl", [each | {"messages": [system, *each["messages"]]} for each in CHATS[:16]]
+    )
+    options = ("--label", "flagged", "--roles", "system", "--out", tmp_path / "out")
+    assert "every record reads the same" in refusal("audit", bundle, data, *options)
+
+
 def test_serving_imports_no_statistics_and_an_audit_names_the_extra():
     program = "import sys; sys.modules |= dict.fromkeys(['scipy', 'sklearn']); from lensport.cli import main; main()"
     arguments = ["audit", "bundle", "data", "--label", "label", "--out", "out"]

@@ -15,6 +15,8 @@ from lensport.audit.passes import Reading
 from lensport.audit.samples import Sample
 from lensport.backend.buffers import Floats, Ints
 
+_ROUNDING = 1e-5
+
 
 class Features:
     """Words are numbered as they are met, and each batch's matrices go to `scratch`, since they are read many times.
@@ -64,6 +66,15 @@ class Features:
         name = self.reading.sites[site]
         for places, columns in self._rows(sample, [name]):
             yield places, np.stack([np.frombuffer(cell, np.float32) for cell in columns[name]])
+
+    def all_alike(self, sample: Sample) -> bool:
+        """Whether the records' residuals differ by no more than rounding, which leaves nothing to learn."""
+        first = None
+        for _, batch in self.residuals(sample, len(self.reading.sites) - 1):
+            first = batch[0] if first is None else first
+            if np.abs(batch - first).max() > _ROUNDING * np.abs(first).max():
+                return False
+        return True
 
     def differences_by_site(self, sample: Sample) -> Floats:
         """`[words, sites]`: the rate at which a site shows a word in the positive records, less that in the others."""

@@ -61,6 +61,10 @@ class Audit:
         splitting, shuffling, probing = np.random.default_rng(self.seed).spawn(3)
         with opened_features(folder, reading, labels.sample) as features:
             sample = self._require_enough(features.sample)
+            if features.all_alike(sample):
+                raise InvalidRequest(
+                    "every record reads the same, as a shared system message does; choose other --roles"
+                )
             training, held_out = halves(sample, splitting)
             words = analysis.ranked_words(features, shuffling)
             trained = analysis.train(features, training, held_out, probing)
