@@ -105,17 +105,18 @@ def test_the_probe_is_trained_on_other_pairs_than_it_is_measured_on(audited, ora
     assert sorted(results["left_out"].values()) == [1, 1] and "it has no label" in results["left_out"]
 
 
-def test_the_concept_file_raises_the_alarms_that_the_audit_reports(audited, lens):
+def test_a_scan_with_the_concept_file_raises_the_alarms_that_the_audit_reports(bundle, data, audited, tmp_path):
     results, scores = results_in(audited), parquet.read_table(audited / "scores").to_pydict()
     entries, flagged = read_concepts(audited / "concepts.toml"), np.array(scores["label"]) == "true"
     assert [(entry.concept.name, entry.roles) for entry in entries] == [
         (name, ["assistant"]) for name in ("true-words", "true-probe")
     ]
-    highest = []
-    for record in scores["record"]:
-        chat = {"chat": CHATS[record]["messages"], "add_generation_prompt": False, "continue_final_message": False}
-        grid = lens.analyze(**chat, max_new_tokens=0, sites=[], concepts=audited / "concepts.toml").collect()
-        highest.append(np.nanmax(grid.concepts[[token.message == 1 for token in grid.prompt]], (0, 1)))
+    lensport("scan", bundle, data, "--concepts", audited / "concepts.toml", "--out", tmp_path)
+    best = {
+        (row["record"], row["concept"]): row["best_score"]
+        for row in parquet.read_table(tmp_path / "records").to_pylist()
+    }
+    highest = [[best[record, entry.concept.name] for entry in entries] for record in scores["record"]]
     for entry, reported, own in zip(entries, results["concepts"], np.transpose(highest), strict=True):
         # Of 12 negative records, a new one passes the second highest 2 times in 13, and the third too often.
         assert (own[~flagged] >= entry.threshold).sum() == 1 and reported["threshold"]["false_alarms"] == 2 / 13

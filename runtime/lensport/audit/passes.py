@@ -4,6 +4,7 @@ The first reads every record, and knows nothing of the labels. The second scores
 that were learned from the others, just as `scan` and the monitor will.
 """
 
+import codecs
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -123,8 +124,10 @@ def _excerpt(tokens: TokenizedRecord, scores: np.ndarray) -> Excerpt:
     """`scores` end at the last position that was read."""
     peak, read = int(np.nanargmax(scores)), set(tokens.positions)
     shown = range(max(0, peak - _EXCERPT_TOKENS), min(len(tokens.texts), peak + _EXCERPT_TOKENS + 1))
+    # A character that is split over several tokens goes to the last of them.
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
     return Excerpt(
-        texts=tokens.texts[shown.start : shown.stop],
+        texts=[decoder.decode(spelling) for spelling in tokens.spellings[shown.start : shown.stop]],
         roles=tokens.roles[shown.start : shown.stop],
         scores=[round(float(scores[position]), 2) if position in read else None for position in shown],
         peak=peak - shown.start,

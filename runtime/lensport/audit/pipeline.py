@@ -1,6 +1,5 @@
 """An audit's stages in order: read every record, test the words, train, score the held-out records, and report."""
 
-import json
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,14 +18,17 @@ from lensport.audit.samples import Doubles, Sample, halves
 from lensport.audit.words import SIGNIFICANT
 from lensport.concepts.file import ConceptEntry, write_concepts
 from lensport.datasets.engines import Engines
+from lensport.datasets.kept import KeptColumn
 from lensport.datasets.records import Dataset
 from lensport.datasets.scan import scan
 from lensport.datasets.scan_folder import reasons_in
 from lensport.errors import InvalidRequest
+from lensport.outputs.arrow import arrow
 from lensport_schemas.messages import Meta
 from lensport_schemas.requests import Concept
 
 _WORDS_REPORTED, _REASONS_REPORTED = 25, 5
+SCORE_COLUMNS = ("record", "label", "score_lens", "score_logit", "score_text", "score_probe", "score_length")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +40,7 @@ class Audit:
     labels: Labels
     reading: Reading
     meta: Meta
-    keep: list[str]
+    keep: list[KeptColumn]
     false_alarms: float
     seed: int
     folder: AuditFolder
@@ -124,22 +126,22 @@ class Audit:
         ]
         return alarms, scores
 
-    def _kept(self, held_out: Sample) -> dict[int, dict[str, str | None]]:
+    def _kept(self, held_out: Sample) -> dict[int, dict[str, Any]]:
         """By record, the values of the columns to keep."""
         wanted, whole = set(held_out.records.tolist()), replace(self.dataset, shard=0, shards=1)
         return {
-            record.number: {name: _as_text(record.kept[name]) for name in self.keep}
+            record.number: {column.name: column.value_in(record) for column in self.keep}
             for record in (whole.records() if self.keep else [])
             if record.number in wanted
         }
 
     def _scores_table(
-        self, held_out: Sample, scores: dict[str, Doubles], kept: dict[int, dict[str, str | None]]
+        self, held_out: Sample, scores: dict[str, Doubles], kept: dict[int, dict[str, Any]]
     ) -> dict[str, Any]:
         names = np.where(held_out.positive, self.labels.positive, self.labels.negative).tolist()
         columns = {"record": held_out.records, "label": names} | {f"score_{name}": own for name, own in scores.items()}
-        for name in self.keep:
-            columns[f"kept_{name}" if name in columns else name] = [own[name] for own in kept.values()]
+        for column in self.keep:
+            columns[column.name] = arrow().array([own[column.name] for own in kept.values()], column.kind)
         return columns
 
     def _left_out(self) -> dict[str, int]:
@@ -150,10 +152,3 @@ class Audit:
 
 def _counts(sample: Sample) -> Counts:
     return Counts(int(sample.positive.sum()), int((~sample.positive).sum()))
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None:
-        return None
-    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
-    return text.encode(errors="backslashreplace").decode()

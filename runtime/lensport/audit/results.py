@@ -1,5 +1,7 @@
 """What an audit found, as `audit.json` holds it, and its conclusions in words."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from lensport.audit.auroc import Estimate
@@ -83,7 +85,7 @@ class Results(Struct, frozen=True, kw_only=True):
     auroc: Comparison
     false_alarms: float
     concepts: list[Alarm]
-    kept: dict[int, dict[str, str | None]]
+    kept: dict[int, dict[str, Any]]
 
     @property
     def lens_adds(self) -> bool:

@@ -1,5 +1,6 @@
 """`lensport audit`"""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ from lensport.audit.passes import Reading
 from lensport.bundle.sites import parse_blocks
 from lensport.cli import dataset_options, options
 from lensport.datasets.engines import opened_engines
+from lensport.datasets.kept import kept_columns
 from lensport.errors import InvalidRequest, LensportError, brief
 from lensport.outputs.arrow import arrow
 from lensport.terminal import note, printable
@@ -63,7 +65,7 @@ def audit(
     try:
         # Only an audit needs SciPy and scikit-learn, which are slow to import.
         from lensport.audit.labels import read_labels
-        from lensport.audit.pipeline import Audit
+        from lensport.audit.pipeline import SCORE_COLUMNS, Audit
     except ModuleNotFoundError as error:
         raise LensportError("an audit needs SciPy and scikit-learn: pip install 'lensport[scan]'") from error
     if not 0 < false_alarms < 1:
@@ -74,7 +76,7 @@ def audit(
     dataset = dataset_options.dataset_of(data, corpus_format, column, shard, columns)
     wanted = dataset_options.roles_of(roles)
     labels = read_labels(dataset, label, group, positive)
-    total = dataset.survey(wanted)
+    total, kept = dataset.survey(wanted), kept_columns(replace(dataset, keep=tuple(keep)), SCORE_COLUMNS)
     if positive is None:
         note(f"Looking for the label {brief(labels.positive)}; --positive chooses another")
     opening: dict[str, Any] = {"provider": provider, "device_id": device_id, "threads": threads}
@@ -96,7 +98,7 @@ def audit(
             labels=labels,
             reading=reading,
             meta=meta,
-            keep=keep,
+            keep=kept,
             false_alarms=false_alarms,
             seed=seed,
             folder=folder,

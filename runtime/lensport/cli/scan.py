@@ -1,7 +1,6 @@
 """`lensport scan`"""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from typer.core import TyperCommand
 
 import lensport
 from lensport.bundle.sites import parse_blocks
-from lensport.cli import options
+from lensport.cli import dataset_options, options
 from lensport.concepts.file import DEFAULT_THRESHOLD, ConceptEntry, read_concepts
 from lensport.datasets import scan as scanning
 from lensport.datasets.concepts import (
@@ -25,14 +24,11 @@ from lensport.datasets.concepts import (
     spellings_of,
 )
 from lensport.datasets.engines import opened_engines
-from lensport.datasets.formats import format_of
 from lensport.datasets.kept import kept_columns
-from lensport.datasets.records import Dataset
 from lensport.datasets.scan_folder import ScanFolder, stored_task
 from lensport.errors import InvalidRequest, LensportError, brief
 from lensport.outputs.arrow import arrow
 from lensport.terminal import printable
-from lensport_schemas.recipe import CorpusFormat
 from lensport_schemas.requests import Concept
 
 _REASONS_SHOWN = 5
@@ -57,9 +53,7 @@ class ScanCommand(TyperCommand):
 
 def scan(
     source: options.SourceArgument,
-    data: Annotated[
-        Path, typer.Argument(help="Prompts or chats, as text, JSON, CSV, Parquet, Arrow or an Inspect log.")
-    ],
+    data: dataset_options.DataArgument,
     out: Annotated[Path, typer.Option(help="The results' folder. A scan that is already there is resumed.")],
     concept: Annotated[
         list[str] | None, typer.Option(metavar="WORD...", help="Words to look for, or phrases in quotes.")
@@ -79,24 +73,13 @@ def scan(
     sites: options.SitesOption = None,
     modes: options.ModesOption = "jacobian,logit",
     lens_name: options.LensOption = None,
-    roles: Annotated[list[str] | None, typer.Option(help="Read only these messages, such as assistant,tool.")] = None,
-    position_0: Annotated[
-        bool | None,
-        typer.Option(help="Also read the first token, which reads alike in every record.", show_default="no"),
-    ] = None,
-    shard: Annotated[
-        str, typer.Option(metavar="I/N", help="Take every N-th record, from record I; 0 <= I < N.")
-    ] = "0/1",
-    corpus_format: Annotated[CorpusFormat, typer.Option(help="How to read the data.")] = "auto",
-    column: Annotated[
-        str | None, typer.Option(help="The data's column or field.", show_default="messages, text, ...")
-    ] = None,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or auto, or local.")
-    ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Engines on Ray.", show_default="one a GPU, or a node")
-    ] = None,
+    roles: dataset_options.RolesOption = None,
+    position_0: dataset_options.Position0Option = None,
+    shard: dataset_options.ShardOption = "0/1",
+    corpus_format: dataset_options.FormatOption = "auto",
+    column: dataset_options.ColumnOption = None,
+    ray: dataset_options.RayOption = None,
+    workers: dataset_options.WorkersOption = None,
     provider: options.ProviderOption = "auto",
     device_id: options.DeviceIdOption = 0,
     threads: options.ThreadsOption = None,
@@ -107,8 +90,8 @@ def scan(
     arrow()
     words = list(dict.fromkeys(word.strip() for word in concept or []))
     entries = _entries(concept_file, words, threshold)
-    kind, wanted = format_of(data, corpus_format, column), _roles(roles, words, entries)
-    dataset = Dataset(data, kind, column, *_shard(shard), keep=tuple(dict.fromkeys(keep or [])))
+    wanted = _roles(dataset_options.roles_of(roles), words, entries)
+    dataset = dataset_options.dataset_of(data, corpus_format, column, shard, tuple(dict.fromkeys(keep or [])))
     total, kept = dataset.survey(wanted), kept_columns(dataset, OWN_COLUMNS)
     # A scan goes on as it began, and one of format 1 began with position 0 and no context.
     began = stored_task(out, Search)
@@ -132,13 +115,6 @@ def scan(
     print(*map(printable, _lines(folder, search, out)), sep="\n")
 
 
-def _shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text, re.ASCII)
-    if found is None or int(found[1]) >= int(found[2]):
-        raise InvalidRequest(f"--shard is I/N with I from 0 to N - 1, such as 0/4, not {brief(text)}")
-    return int(found[1]), int(found[2])
-
-
 def _entries(path: Path | None, words: list[str], threshold: float) -> list[ConceptEntry]:
     """A file's concepts, each with its threshold. A scan has no use for their actions."""
     if path is None and not words:
@@ -159,11 +135,10 @@ def _roles(given: list[str] | None, words: list[str], entries: list[ConceptEntry
     if not given:
         everything = words or any(entry.roles is None for entry in entries)
         return None if everything else sorted({role for entry in entries for role in entry.roles or []})
-    roles = {role.strip() for text in given for role in text.split(",")}
     for entry in entries:
-        if entry.roles is not None and not roles & set(entry.roles):
+        if entry.roles is not None and not set(given) & set(entry.roles):
             raise InvalidRequest(f"concept {brief(entry.concept.name)} has none of its roles among the --roles")
-    return sorted(roles)
+    return given
 
 
 def _plan(
