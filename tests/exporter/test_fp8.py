@@ -31,6 +31,10 @@ def modelopt(algorithm):
     return {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}
 
 
+def quark(dtype):
+    return {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": dtype, "qscheme": "per_channel"}}}
+
+
 def exponents(scales):
     return (scales.log2() + 127).to(torch.uint8)
 
@@ -49,6 +53,7 @@ LAYOUTS = {
     "mxfp8": ([1, 32], ".weight_scale_inv", exponents, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
     "autofp8": ([ALL, ALL], ".weight_scale", torch.squeeze, {"quant_method": "fp8", "activation_scheme": "static"}),
     "fbgemm": ([1, ALL], ".weight_scale", None, {"quant_method": "fbgemm_fp8"}),
+    "quark": ([1, ALL], ".weight_scale", torch.flatten, quark("fp8_e4m3")),
     "compressed matrix": ([ALL, ALL], ".weight_scale", torch.flatten, compressed(strategy="tensor")),
     "compressed rows": ([1, ALL], ".weight_scale", torch.Tensor.bfloat16, compressed(strategy="channel")),
     "compressed groups": ([1, 28], ".weight_scale", None, compressed(strategy="group", group_size=28)),
@@ -159,6 +164,7 @@ def test_scales_that_cannot_be_applied_are_refused(changes, cause, model, tmp_pa
         (compressed(num_bits=4), "float4"),
         (compressed() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "rotates"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        (quark("int8"), "Quark"),
         ({"load_in_4bit": True}, "bitsandbytes"),
     ],
 )

@@ -4,6 +4,7 @@
     transformers, DeepSeek, Qwen     `X.weight_scale_inv`          block, or matrix
     AutoFP8                          `X.weight_scale`              matrix
     FBGEMM                           `X.weight_scale`              row
+    Quark                            `X.weight_scale`              matrix, or row
     compressed-tensors               `X.weight_scale`              matrix, row, group of a row, or block
     ModelOpt                         `X.weight_scale`              matrix, row, or block (as `[rows, 1, columns, 1]`)
 
@@ -56,8 +57,19 @@ def declared_blocks(settings: Mapping[str, Any]) -> set[Block]:
         if not algorithm.upper().startswith(("FP8", "MXFP8")):
             raise _not_fp8(f"ModelOpt's {brief(algorithm)}")
         return set()
-    if method != "compressed-tensors":
-        raise _not_fp8(brief(method) if method else "an unnamed method")
+    if method == "quark":
+        weights = (settings.get("global_quant_config") or {}).get("weight")
+        # A list describes several stages of quantization, as for NVFP4.
+        if not isinstance(weights, dict) or not str(weights.get("dtype")).startswith("fp8"):
+            raise _not_fp8("Quark to another type")
+        block = weights.get("block_size")
+        return {(block[0], block[1])} if block else set()
+    if method == "compressed-tensors":
+        return _compressed_tensors_blocks(settings)
+    raise _not_fp8(brief(method) if method else "an unnamed method")
+
+
+def _compressed_tensors_blocks(settings: Mapping[str, Any]) -> set[Block]:
     if settings.get("transform_config"):
         raise UnsupportedModel("its quantization also rotates its layers' inputs; export the original checkpoint")
     blocks: set[Block] = set()
