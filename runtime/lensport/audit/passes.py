@@ -1,7 +1,7 @@
 """The audit's two passes over the records. Each is a scan's task, so it resumes and runs on Ray as a scan does.
 
 The first reads every record, and knows nothing of the labels. The second scores the held-out records with the concepts
-that were learned from the others, just as `scan` and the monitor will.
+that were learned from the others, just as `scan` will.
 """
 
 import codecs
