@@ -94,7 +94,10 @@ def connected(address: str, source: str, options: dict[str, Any], workers: int |
         # A new Ray's API server queries the clouds' metadata addresses, even with its dashboard and usage statistics
         # off. A scan has no use for that server, and Ray has no setting that leaves it out.
         with mock.patch("ray._private.node.Node.start_api_server") if address == "local" else nullcontext():
-            ray.init(address, logging_level="ERROR", log_to_driver=False)
+            try:
+                ray.init(address, logging_level="ERROR", log_to_driver=False)
+            except Exception as error:  # When its processes are slow to start, Ray raises a bare Exception.
+                raise LensportError(f"on Ray: {first_line(error)}") from error
         cluster.workers += _start_workers(ray, source, options, workers)
         yield cluster
     except ray.exceptions.RayActorError as error:
