@@ -261,7 +261,8 @@ main()
         [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 1 and "kept dying" in done.stderr and "records 10 to 19" in done.stderr
-    assert {row["record"] for row in rows_in(tmp_path)[1]} == set(range(10))
+    # Later batches may pass the deadly one while it is being sent again.
+    assert {row["record"] for row in rows_in(tmp_path)[1] if row["record"] < 20} == set(range(10))
 
 
 def test_a_released_scan_that_was_half_done_keeps_its_parts_and_reads_the_rest(tmp_path):
