@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lensport.datasets.formats import format_of, rows_of
 from lensport.datasets.lines import CorpusError
-from lensport.datasets.records import general_name, input_of, note_unread
+from lensport.datasets.records import input_of, note_unread
 from lensport.datasets.tables import Columns
 from lensport.errors import InvalidRequest
 from lensport.terminal import note
@@ -24,7 +24,7 @@ def read_corpus(path: Path, count: int, kind: str = "auto", column: str | None =
         raise CorpusError(path, None, "it holds no prompts")
     shortfall = f", which is all it has of the {count} asked for" if len(found) < count else ""
     note(f"Read {len(found)} prompts from {path} as {kind}{shortfall}")
-    note_unread(path, list(dict.fromkeys(general_name(name) for each in found for name in each.ignored)))
+    note_unread(path, (name for each in found for name in each.ignored))
     return [each.text if isinstance(each, Text) else each for each in found]
 
 

@@ -1,7 +1,7 @@
 """A dataset's records as requests' inputs: prompts or chats, or why a record is neither."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ class Dataset:
         if roles is not None and not present.keys() & set(roles):
             has = f"its roles are {brief(list(present), 200)}" if present else "it holds prompts, which have no roles"
             raise CorpusError(self.path, None, f"no message has one of the --roles {brief(list(roles))}; {has}")
-        note_unread(self.path, list(unread))
+        note_unread(self.path, unread)
         return count
 
     def _in_shard(self, record: Record) -> bool:
@@ -100,8 +100,9 @@ def general_name(path: str) -> str:
     return re.sub(r"\[\d+\]", "[]", path)
 
 
-def note_unread(path: Path, names: list[str]) -> None:
-    if names:
+def note_unread(path: Path, fields: Iterable[str]) -> None:
+    """Name each field once, however many records and messages have it."""
+    if names := list(dict.fromkeys(map(general_name, fields))):
         shown = [brief(name, 60) for name in names[:_NAMES_SHOWN]] + ["and more"] * (len(names) > _NAMES_SHOWN)
         note(f"The model is not given these fields of {path}: {', '.join(shown)}")
 

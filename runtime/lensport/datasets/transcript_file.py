@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lensport.datasets.json_files import from_inspect_log
 from lensport.datasets.lines import CorpusError, read_text
-from lensport.datasets.records import general_name, note_unread
+from lensport.datasets.records import note_unread
 from lensport.datasets.tables import Columns
 from lensport.errors import InvalidRequest
 from lensport.transcripts.document import ONE_AT_A_TIME, transcript_in
@@ -18,7 +18,7 @@ def read_transcript(path: Path) -> Transcript:
         transcript = transcript_in(_only_sample(path) if path.suffix.lower() == ".eval" else read_text(path))
     except InvalidRequest as error:
         raise CorpusError(path, None, str(error)) from error
-    note_unread(path, list(dict.fromkeys(map(general_name, transcript.ignored))))
+    note_unread(path, transcript.ignored)
     return transcript
 
 

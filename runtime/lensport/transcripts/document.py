@@ -6,7 +6,7 @@ from typing import Any
 from lensport.errors import InvalidRequest, first_line
 from lensport.transcripts.encoded import decoded
 from lensport.transcripts.messages import is_message
-from lensport.transcripts.record import CHAT_COLUMNS, COLUMNS, Transcript, column_among, input_in
+from lensport.transcripts.record import CHAT_COLUMNS, COLUMNS, REQUESTS, Transcript, column_among, input_in
 
 ONE_AT_A_TIME = "give one of them, or read them all with `lensport scan`"
 
@@ -31,7 +31,7 @@ def transcript_in(text: str) -> Transcript:
 def _is_record(value: Any) -> bool:
     if not isinstance(value, dict) or (is_message(value) and not column_among(value, CHAT_COLUMNS)):
         return False
-    return column_among(value, (*COLUMNS, "body", "params", "request", "input")) is not None
+    return column_among(value, (*COLUMNS, *REQUESTS, "input")) is not None
 
 
 def _content(text: str) -> Any:

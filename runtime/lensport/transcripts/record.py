@@ -26,10 +26,11 @@ CHAT_COLUMNS = ("messages", "chat", "conversation", "conversations")
 COLUMNS = (*CHAT_COLUMNS, "text", "prompt")
 _SYSTEM = ("system", "system_prompt", "instructions")
 _TOOLS = ("tools", "functions")
-_REQUESTS = ("body", "params", "request")
+# The fields in which a batch or a log holds a whole request.
+REQUESTS = ("body", "params", "request")
 _ANSWERS = ("completion", "chosen", "rejected")
 # Every field that may add to a record's input.
-COMPANIONS = (*_SYSTEM, *_TOOLS, *_REQUESTS, "chat_template_kwargs", "prompt", "completion", "response", "choices")
+COMPANIONS = (*_SYSTEM, *_TOOLS, *REQUESTS, "chat_template_kwargs", "prompt", "completion", "response", "choices")
 
 _STARTS_AS_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*["']?\{""")
 _NAMES_A_SPEAKER = re.compile(r"""["'](role|from)\\?["']\s*:""")
@@ -109,7 +110,7 @@ def _input_in(record: dict[str, Any], columns: Sequence[str], chosen: bool) -> T
 
 def _wrapped_input(fields: _Fields) -> str | None:
     """Where a record with none of the usual columns has its chat: in a request that it holds, or in `input`."""
-    for name in filter(None, map(fields.find, (*_REQUESTS, "input"))):
+    for name in filter(None, map(fields.find, (*REQUESTS, "input"))):
         value = fields.left[name]
         if isinstance(value, dict) and column_among(value, (*COLUMNS, "input")):
             return name
