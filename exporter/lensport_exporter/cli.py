@@ -29,7 +29,7 @@ def _fit_option(text: str, default: object = False, **options: Any) -> Any:
 Model = Annotated[
     str, typer.Argument(help="A Hub id, a model's folder, a RECIPE.toml or a bundle's lens-manifest.json.")
 ]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit; it is pinned to a commit.")]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")]
 Base = Annotated[str | None, typer.Option(help="For an adapter: its base model, in place of the one that it names.")]
 BaseRevision = Annotated[str | None, typer.Option(help="For an adapter: its base model's revision.")]
 AddBos = Annotated[
@@ -39,41 +39,57 @@ AddBos = Annotated[
     ),
 ]
 AllowOtherModel = Annotated[
-    bool | None, typer.Option("--allow-other-model", help="Take another model's lens, such as a fine-tune's base's.")
+    bool | None, typer.Option("--allow-other-model", help="Accept a lens of another model, such as a fine-tune's base.")
 ]
 MethodOption = Annotated[
     Method | None,
-    _fit_option("The Jacobian lens, the R-lens or J++. Mean-field is a quick approximation.", _DEFAULT.method),
+    _fit_option(
+        "Which lens to fit. relevance is the R-lens, jpp is J++, and mean-field is a quick approximation.",
+        _DEFAULT.method,
+    ),
 ]
-TargetBlock = Annotated[int | None, _fit_option("The block to whose output J leads.", "the last", min=0)]
-TuneOn = Annotated[list[str] | None, _fit_option("For jpp: an evaluation set to tune on a fifth of; repeatable.")]
+TargetBlock = Annotated[int | None, _fit_option("Carry residuals to this block's output.", "the last", min=0)]
+TuneOn = Annotated[list[str] | None, _fit_option("For jpp: tune on a fifth of this evaluation set; repeatable.")]
 ClusterPrompts = Annotated[
-    int | None, _fit_option("For jpp: prompts to find clusters in.", _DEFAULT.cluster_prompts, min=1)
+    int | None, _fit_option("For jpp: how many prompts to find clusters in.", _DEFAULT.cluster_prompts, min=1)
 ]
-Corpus = Annotated[str | None, _fit_option("Text, JSON Lines, JSON, CSV or Parquet.", "sampled from the model")]
-Format = Annotated[CorpusFormat | None, _fit_option("How to read the corpus.", _DEFAULT.corpus_format)]
+Corpus = Annotated[
+    str | None, _fit_option("A file of texts or chats to fit on: text, JSON, CSV or Parquet.", "sampled from the model")
+]
+Format = Annotated[
+    CorpusFormat | None, _fit_option("The corpus's format; auto goes by its suffix.", _DEFAULT.corpus_format)
+]
 Column = Annotated[str | None, _fit_option("The corpus's column or field.", "text")]
 Prompts = Annotated[int | None, _fit_option("How many prompts to use.", _DEFAULT.prompts, min=1)]
 MaxSeqLen = Annotated[int | None, _fit_option("Cut each prompt to this many tokens.", _DEFAULT.max_seq_len, min=2)]
-SkipFirst = Annotated[int | None, _fit_option("Leading positions to leave out.", _DEFAULT.skip_first, min=0)]
-Seed = Annotated[int | None, _fit_option("For sampled prompts and random signs.", _DEFAULT.seed, min=0)]
-Sites = Annotated[str | None, _fit_option("Blocks, such as 4,8-11. The last is always kept.", "all")]
-EstimatorOption = Annotated[Estimator | None, _fit_option("Which average of the Jacobian.", _DEFAULT.estimator)]
-CenteringOption = Annotated[Centering | None, _fit_option("Whether to transport around the means.", _DEFAULT.centering)]
-Device = Annotated[str | None, _fit_option("auto, cpu, cuda or cuda:N.", _DEFAULT.device)]
-FitDtype = Annotated[FitPrecision | None, _fit_option("Of the passes; sums stay float32.", _DEFAULT.dtype)]
+SkipFirst = Annotated[
+    int | None, _fit_option("Leave out this many positions at each prompt's start.", _DEFAULT.skip_first, min=0)
+]
+Seed = Annotated[int | None, _fit_option("The seed for sampled prompts and random signs.", _DEFAULT.seed, min=0)]
+Sites = Annotated[str | None, _fit_option("The blocks to fit, such as 4,8-11. The last is always kept.", "all")]
+EstimatorOption = Annotated[
+    Estimator | None,
+    _fit_option("Sum the effect on all later positions, or keep only the same position's.", _DEFAULT.estimator),
+]
+CenteringOption = Annotated[
+    Centering | None, _fit_option("affine applies the lens around the residuals' means.", _DEFAULT.centering)
+]
+Device = Annotated[str | None, _fit_option("Where to fit: auto, cpu, cuda or cuda:N.", _DEFAULT.device)]
+FitDtype = Annotated[FitPrecision | None, _fit_option("The precision of the fit. Sums stay float32.", _DEFAULT.dtype)]
 FitDtypeOrDtype = Annotated[
     FitPrecision | None,
-    typer.Option("--fit-dtype", "--dtype", help="Of the passes; sums stay float32."),
+    typer.Option("--fit-dtype", "--dtype", help="The precision of the fit. Sums stay float32."),
 ]
-BatchSize = Annotated[int | None, _fit_option("Rows of J in one backward pass.", "what fits the memory", min=1)]
-Threads = Annotated[int | None, _fit_option("CPU threads.", "PyTorch's choice", min=1)]
+BatchSize = Annotated[
+    int | None, _fit_option("How many rows of J go through one backward pass.", "what fits the memory", min=1)
+]
+Threads = Annotated[int | None, _fit_option("How many CPU threads to use.", "PyTorch's choice", min=1)]
 
 
 def export(
     context: typer.Context,
     model: Model,
-    out: Annotated[Path, typer.Option(help="The bundle's folder.")],
+    out: Annotated[Path, typer.Option(help="The folder to write the bundle to.")],
     revision: Revision = None,
     base: Base = None,
     base_revision: BaseRevision = None,
@@ -81,12 +97,16 @@ def export(
         list[str] | None,
         typer.Option(
             metavar="[NAME=]SOURCE",
-            help="Instead of a fit: a file, a folder, owner/repo@revision/path, neuronpedia or tuned-lens; repeatable.",
+            help="Use this lens and fit none: a file, a folder, owner/repo@revision/path, neuronpedia or "
+            "tuned-lens; repeatable.",
         ),
     ] = None,
     allow_other_model: AllowOtherModel = None,
     dtype: Annotated[
-        Precision | None, typer.Option(help="Of the weights; CUDA's fast path needs 16 bits.", show_default="float32")
+        Precision | None,
+        typer.Option(
+            help="The weights' precision. Choose bfloat16 for CUDA, and float16 for WebGPU.", show_default="float32"
+        ),
     ] = None,
     quantize: Annotated[Quantization | None, typer.Option(help="Store the blocks' weights as integers.")] = None,
     add_bos: AddBos = None,
@@ -149,7 +169,9 @@ def fit(
 
 def add_lens(
     bundle: Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")],
-    lenses: Annotated[list[str], typer.Argument(metavar="NAME=SOURCE...", help="As for `export --lens`.")],
+    lenses: Annotated[
+        list[str], typer.Argument(metavar="NAME=SOURCE...", help="The lenses to add, written as for `export --lens`.")
+    ],
     out: Annotated[Path, typer.Option(help="The new bundle's folder.")],
     allow_other_model: AllowOtherModel = None,
     threads: Threads = None,
@@ -164,7 +186,7 @@ def add_lens(
 
 def merge_lenses(
     lenses: Annotated[
-        list[Path], typer.Argument(help="Lenses of one model and method, from other prompts.", exists=True)
+        list[Path], typer.Argument(help="Lenses of one model and method, fitted on different prompts.", exists=True)
     ],
     out: Annotated[Path, typer.Option(help="The merged lens's folder.")],
 ) -> None:

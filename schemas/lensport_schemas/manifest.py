@@ -4,6 +4,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct
 
+from lensport_schemas.descriptions import doc
 from lensport_schemas.recipe import Centering, Precision, Recipe
 
 BUNDLE_FORMAT: Final = 3
@@ -21,229 +22,290 @@ class _Record(Struct, frozen=True):
 
 
 class Platform(_Record, frozen=True):
-    consumer: str = "evals.blah.dev"
+    """The platform that defined the manifest's format."""
+
+    consumer: Annotated[str, doc("The platform's name.")] = "evals.blah.dev"
 
 
 class ModelInfo(_Record, frozen=True, kw_only=True):
-    repo_id: str
-    revision: Annotated[str, Meta(pattern="^[0-9a-f]{40}$")]
-    checkpoint: str | None = None
-    framework: str = "transformers"
-    architecture: str
-    task: str = "causal-language-model"
-    weights_fingerprint: Fingerprint
-    config_fingerprint: Fingerprint
-    tokenizer_fingerprint: Fingerprint
-    chat_template_fingerprint: Fingerprint | None
-    hf_files: dict[str, Fingerprint]
+    """Exactly which model a bundle holds."""
+
+    repo_id: Annotated[str, doc("The model's Hub id, or its folder's name.")]
+    revision: Annotated[
+        str, Meta(pattern="^[0-9a-f]{40}$"), doc("The model's commit. For a local folder, it is a hash of the files.")
+    ]
+    checkpoint: Annotated[
+        str | None,
+        doc("The model as `name@revision`. For an adapter, it also names the base."),
+    ] = None
+    framework: Annotated[str, doc("The library that loaded the model.")] = "transformers"
+    architecture: Annotated[str, doc("The name of the model's class.")]
+    task: Annotated[str, doc("The kind of model.")] = "causal-language-model"
+    weights_fingerprint: Annotated[Fingerprint, doc("The hash of the model's weights.")]
+    config_fingerprint: Annotated[Fingerprint, doc("The hash of the model's configuration.")]
+    tokenizer_fingerprint: Annotated[Fingerprint, doc("The hash of the bundle's `tokenizer.json`.")]
+    chat_template_fingerprint: Annotated[Fingerprint | None, doc("The hash of the chat template, if there is one.")]
+    hf_files: Annotated[dict[str, Fingerprint], doc("The hash of each file that the model was loaded from, by name.")]
 
 
 class TokenizerInfo(_Record, frozen=True, kw_only=True):
-    kind: str
-    vocabulary_size: int
-    byte_vocab: bool
-    token_text_policy: str = "exact bytes as UTF-8, leading space kept, U+FFFD for a fragment"
-    special_tokens: list[str]
-    fingerprint: Fingerprint
+    """The model's tokenizer."""
+
+    kind: Annotated[str, doc("The kind of tokenizer, such as `byte-level-bpe` or `sentencepiece`.")]
+    vocabulary_size: Annotated[int, doc("How many tokens have both a text and an embedding.")]
+    byte_vocab: Annotated[bool, doc("Whether every byte has a token of its own.")]
+    token_text_policy: Annotated[
+        str,
+        doc("How a token's bytes become its `text`."),
+    ] = "exact bytes as UTF-8, leading space kept, U+FFFD for a fragment"
+    special_tokens: Annotated[list[str], doc("The texts of the special tokens.")]
+    fingerprint: Annotated[Fingerprint, doc("The hash of the bundle's `tokenizer.json`.")]
 
 
 class ChatInfo(_Record, frozen=True, kw_only=True):
-    """`thinking_mode` is text or null only in bundle format 1."""
+    """What the model's chat template can do. A model with no template has the defaults."""
 
-    template_fingerprint: Fingerprint | None = None
-    supported_roles: list[str] = []
-    system_message_policy: str | None = None
-    beginning_of_sequence: str | None = None
-    generation_prompt: str | None = None
-    end_of_turn_tokens: list[str] = []
-    conversation_end_token: str | None = None
-    thinking_mode: bool | str | None = False
-    assistant_prefill_supported: bool = False
+    template_fingerprint: Annotated[Fingerprint | None, doc("The hash of the chat template.")] = None
+    supported_roles: Annotated[list[str], doc("Which of `system`, `user` and `assistant` the template takes.")] = []
+    system_message_policy: Annotated[str | None, doc("Whether a system message is `optional` or `unsupported`.")] = None
+    beginning_of_sequence: Annotated[str | None, doc("The text of the BOS token.")] = None
+    generation_prompt: Annotated[str | None, doc("The text that opens an assistant's turn.")] = None
+    end_of_turn_tokens: Annotated[list[str], doc("The texts of the tokens that end generation.")] = []
+    conversation_end_token: Annotated[str | None, doc("The text of the tokenizer's EOS token.")] = None
+    thinking_mode: Annotated[
+        bool | str | None,
+        doc("Whether the template reads `enable_thinking`. It is text or null only in bundle format 1."),
+    ] = False
+    assistant_prefill_supported: Annotated[bool, doc("Whether a last assistant message can be continued.")] = False
 
 
 class Execution(_Record, frozen=True, kw_only=True):
-    mode: Literal["remote_http", "precomputed_only"] = "precomputed_only"
-    protocol: str | None = None
-    entrypoint: str | None = None
-    public_runtime_url: str | None = None
-    requires_remote_code: bool = False
-    requires_auth: bool = False
+    """How to reach a server of this bundle. A running server fills this in."""
+
+    mode: Annotated[
+        Literal["remote_http", "precomputed_only"],
+        doc("`remote_http` from a server, and `precomputed_only` in the stored file."),
+    ] = "precomputed_only"
+    protocol: Annotated[str | None, doc("The protocol's name and version.")] = None
+    entrypoint: Annotated[str | None, doc("The path of the `analyze` route.")] = None
+    public_runtime_url: Annotated[str | None, doc("The server's address.")] = None
+    requires_remote_code: Annotated[bool, doc("Whether the model needs code of its own. A bundle never does.")] = False
+    requires_auth: Annotated[bool, doc("Whether requests need a bearer token.")] = False
 
 
 class SequenceInfo(_Record, frozen=True, kw_only=True):
-    causal: bool = True
-    grid_compatible: bool = True
-    activation_layout: str = "BTD"
-    position_mapping: str = "token"
-    bos_policy: str
-    eos_policy: str = "generation stops at any EOS of the tokenizer or the generation config"
+    """How the model reads a sequence."""
+
+    causal: Annotated[bool, doc("Whether each position sees only itself and earlier ones.")] = True
+    grid_compatible: Annotated[bool, doc("Whether results form a grid of positions by sites.")] = True
+    activation_layout: Annotated[str, doc("The order of the residuals' axes: batch, token, dimension.")] = "BTD"
+    position_mapping: Annotated[str, doc("What one position stands for.")] = "token"
+    bos_policy: Annotated[str, doc("Whether a prompt starts with the BOS token, in words.")]
+    eos_policy: Annotated[
+        str,
+        doc("What ends generation, in words."),
+    ] = "generation stops at any EOS of the tokenizer or the generation config"
 
 
 class TargetSite(_Record, frozen=True, kw_only=True):
-    id: str = "decoder.final.post"
-    display_name: str = "Final block output"
-    width: int
-    capture_semantics: str = "output of the last decoder block, before the final norm"
+    """The place to which J carries a residual."""
+
+    id: Annotated[str, doc("Its name.")] = "decoder.final.post"
+    display_name: Annotated[str, doc("Its name for people.")] = "Final block output"
+    width: Annotated[int, doc("The length of a residual there.")]
+    capture_semantics: Annotated[
+        str,
+        doc("Where in the model it is, in words."),
+    ] = "output of the last decoder block, before the final norm"
 
 
 class Transport(_Record, frozen=True, kw_only=True):
-    representation: str = "dense"
-    tensor_key: str
-    shape: tuple[int, int]
-    source_mean_key: str | None
+    """Where one site's J is stored, in the first lens's file."""
+
+    representation: Annotated[str, doc("How the matrix is stored.")] = "dense"
+    tensor_key: Annotated[str, doc("The matrix's key in the file.")]
+    shape: Annotated[tuple[int, int], doc("The matrix's shape, `[out, in]`.")]
+    source_mean_key: Annotated[str | None, doc("For a centred lens, the key of the site's mean residual.")]
 
 
 class Site(_Record, frozen=True, kw_only=True):
-    id: str
-    display_name: str
-    order: int
-    layout: str = "BTD"
-    width: int
-    capture_semantics: str = "output of the decoder block, after its residual additions"
-    token_aligned: bool = True
-    position_mapping: str = "token"
-    logit_lens_supported: bool = True
-    parent_stage: str
-    component: str = "decoder-block-post-residual"
-    transport: Transport
+    """One place where residuals are read: a block's output."""
+
+    id: Annotated[str, doc("The site's name, such as `block.004.post`.")]
+    display_name: Annotated[str, doc("Its name for people.")]
+    order: Annotated[int, doc("The block's number, from 0.")]
+    layout: Annotated[str, doc("The order of the residuals' axes: batch, token, dimension.")] = "BTD"
+    width: Annotated[int, doc("The length of a residual.")]
+    capture_semantics: Annotated[
+        str,
+        doc("Where in the block it is, in words."),
+    ] = "output of the decoder block, after its residual additions"
+    token_aligned: Annotated[bool, doc("Whether there is one residual for each token.")] = True
+    position_mapping: Annotated[str, doc("What one position stands for.")] = "token"
+    logit_lens_supported: Annotated[bool, doc("Whether the logit lens can read this site.")] = True
+    parent_stage: Annotated[str, doc("The block's name, such as `decoder.block.004`.")]
+    component: Annotated[str, doc("The kind of site.")] = "decoder-block-post-residual"
+    transport: Annotated[Transport, doc("Where the site's J is stored.")]
 
 
 class CenteringInfo(_Record, frozen=True):
-    mode: Centering
-    target_mean_key: str | None
+    """Whether the first lens applies J around the residuals' means."""
+
+    mode: Annotated[Centering, doc("`affine` if it does, and `none` if not.")]
+    target_mean_key: Annotated[str | None, doc("For a centred lens, the key of the target's mean residual.")]
 
 
 class LensInfo(_Record, frozen=True, kw_only=True):
-    method: str = "average-input-output-jacobian"
-    estimator: str
-    estimator_kind: str | None
-    centering: CenteringInfo
-    artifact: str = "transports.safetensors"
-    dtype: Precision = "float32"
-    n_prompts: int | None
-    max_seq_len: int | None
-    skip_first_positions: int | None
-    target_position_policy: str | None
+    """The bundle's first lens. Whatever an imported lens's file does not say is null."""
+
+    method: Annotated[str, doc("The fitting method's name.")] = "average-input-output-jacobian"
+    estimator: Annotated[str, doc("Which average of the Jacobian was taken, in words.")]
+    estimator_kind: Annotated[str | None, doc("The same as a name: `future_integrated` or `same_position`.")]
+    centering: Annotated[CenteringInfo, doc("Whether J applies around the residuals' means.")]
+    artifact: Annotated[str, doc("The file that holds the matrices.")] = "transports.safetensors"
+    dtype: Annotated[Precision, doc("The precision of the matrices.")] = "float32"
+    n_prompts: Annotated[int | None, doc("How many prompts the lens was fitted on.")]
+    max_seq_len: Annotated[int | None, doc("Each prompt was cut to this many tokens.")]
+    skip_first_positions: Annotated[int | None, doc("How many positions at the start of each prompt were left out.")]
+    target_position_policy: Annotated[
+        str | None, doc("At which positions the effect of a residual was measured, in words.")
+    ]
 
 
 class ValidationInfo(_Record, frozen=True, kw_only=True):
-    artifact: str = "validation.json"
-    status: Status
+    """The outcome of the export's checks."""
+
+    artifact: Annotated[str, doc("The file that holds the checks.")] = "validation.json"
+    status: Annotated[Status, doc("The overall outcome.")]
 
 
 class FileInfo(_Record, frozen=True):
-    fingerprint: Fingerprint
-    size: int
+    """One file of a bundle."""
+
+    fingerprint: Annotated[Fingerprint, doc("The hash of the file's bytes.")]
+    size: Annotated[int, doc("The file's size in bytes.")]
 
 
 class State(_Record, frozen=True):
-    """A tensor that the decoder carries between calls. `shape` names its `batch` and `length` axes."""
+    """A tensor that the decoder carries between calls, such as a layer's cached keys."""
 
-    input: str
-    output: str
-    shape: list[int | str]
-    dtype: Precision
+    input: Annotated[str, doc("The name of the graph's input.")]
+    output: Annotated[str, doc("The name of the output that holds its next value.")]
+    shape: Annotated[list[int | str], doc("Its shape, with `batch` and `length` in place of the sizes that vary.")]
+    dtype: Annotated[Precision, doc("Its precision.")]
 
 
 class FusedGraphs(_Record, frozen=True):
-    """The fused decoders whose products are in `dtype`, and the state that they carry."""
+    """The fused decoders of one precision."""
 
-    dtype: Precision
-    states: list[State]
+    dtype: Annotated[Precision, doc("The precision of their matrix products.")]
+    states: Annotated[list[State], doc("The tensors that they carry between calls.")]
 
 
 class TextRules(_Record, frozen=True, kw_only=True):
-    """`added_bos_id` is set by `--add-bos`; ids from `embedding_rows` up have no row."""
+    """What the runtime must know about the tokenizer, beyond `tokenizer.json`."""
 
-    added_bos_id: int | None
-    eos_ids: list[int]
-    embedding_rows: int
-    template_tokens: dict[str, str]
-    escapes_control_tokens: bool = False
+    added_bos_id: Annotated[int | None, doc("The BOS token that `--add-bos` puts before each prompt, if any.")]
+    eos_ids: Annotated[list[int], doc("The tokens that end generation.")]
+    embedding_rows: Annotated[int, doc("How many rows the embedding has. Ids from this one up can't be read.")]
+    template_tokens: Annotated[
+        dict[str, str], doc("The special tokens that a chat template may name, such as `bos_token`.")
+    ]
+    escapes_control_tokens: Annotated[
+        bool,
+        doc("Whether the tokenizer escapes control tokens in messages. If so, lensport refuses a chat that has one."),
+    ] = False
 
 
 class LensOrigin(_Record, frozen=True, kw_only=True):
-    """`model_match` is `fingerprint` if the lens is known to be this model's, and `other` if it is known not to be.
+    """Where a lens came from."""
 
-    `stated` is what the lens's file says of itself.
-    """
-
-    source: str
-    fingerprint: Fingerprint | None
-    model_match: Literal["fingerprint", "name", "unchecked", "other"]
-    notes: list[str]
-    stated: dict[str, str] = {}
+    source: Annotated[str, doc("The name of its file or repository, or a note that the export fitted it.")]
+    fingerprint: Annotated[Fingerprint | None, doc("The hash of the file that it was imported from.")]
+    model_match: Annotated[
+        Literal["fingerprint", "name", "unchecked", "other"],
+        doc(
+            "`fingerprint` if it was fitted on these weights, `name` if only the model's name matches, `other` if "
+            "it is another model's, and otherwise `unchecked`."
+        ),
+    ]
+    notes: Annotated[list[str], doc("The warnings that importing it gave.")]
+    stated: Annotated[dict[str, str], doc("The metadata that its file held.")] = {}
 
 
 class NamedLens(_Record, frozen=True, kw_only=True):
-    """`artifact` holds a matrix for each of `blocks`, in order, which carries it to the output of `target_block`.
+    """One of a bundle's lenses."""
 
-    `add_bos` says whether it was fitted after a BOS, if that is known. `tuned_on` has the keys of the evaluation
-    items that chose its weights. `approximate` marks a mean-field lens, whose matrices only approximate the average.
-    """
-
-    name: str
-    method: LensMethod
-    origin: LensOrigin
-    artifact: str
-    fingerprint: Fingerprint
-    blocks: list[int]
-    target_block: int
-    n_prompts: int | None
-    add_bos: bool | None = None
-    tuned_on: list[str] = []
-    approximate: bool = False
+    name: Annotated[str, doc("The name by which a request chooses it.")]
+    method: Annotated[LensMethod, doc("How it was fitted.")]
+    origin: Annotated[LensOrigin, doc("Where it came from.")]
+    artifact: Annotated[str, doc("The file that holds a matrix for each of `blocks`, in order.")]
+    fingerprint: Annotated[Fingerprint, doc("The hash of that file.")]
+    blocks: Annotated[list[int], doc("The numbers of the blocks that it can read.")]
+    target_block: Annotated[int, doc("The block to whose output its matrices carry a residual.")]
+    n_prompts: Annotated[int | None, doc("How many prompts it was fitted on, if that is known.")]
+    add_bos: Annotated[bool | None, doc("Whether it was fitted with an added BOS token, if that is known.")] = None
+    tuned_on: Annotated[list[str], doc("The keys of the evaluation items that chose its weights.")] = []
+    approximate: Annotated[bool, doc("Whether it is a mean-field lens, which only approximates the average.")] = False
 
 
 class Serving(_Record, frozen=True, kw_only=True):
     """What only a running server knows."""
 
-    digest: Fingerprint
-    provider: str
-    limits: dict[str, int]
-    path: str | None = None
+    digest: Annotated[Fingerprint, doc("The bundle's digest, which is the hash of its stored manifest.")]
+    provider: Annotated[str, doc("The ONNX Runtime execution provider in use.")]
+    limits: Annotated[dict[str, int], doc("The limits on a request, by the names of their options.")]
+    path: Annotated[str | None, doc("Which decoder and readout are in use, and the cache's size, in words.")] = None
 
 
 class Build(_Record, frozen=True, kw_only=True):
-    """`states` are the portable decoder's. Where `fused` is empty, `unfused_reason` says why.
+    """lensport's own part of the manifest: how the bundle was made, and what is needed to run it."""
 
-    The first of `lenses` is the one that the protocol's own fields describe. A bundle of format 1 lists none.
-    `edit_rows` is the most rows that the decoders' `edit_vectors` take. `webgpu_states` are those of WebGPU's decoders,
-    and are empty where the bundle has none.
-    """
-
-    format_version: int = BUNDLE_FORMAT
-    recipe: Recipe
-    libraries: dict[str, str]
-    min_onnxruntime: str = "1.32"
-    dtype: Precision
-    context_length: int
-    states: list[State]
-    fused: list[FusedGraphs] = []
-    unfused_reason: str | None = None
-    webgpu_states: list[State] = []
-    text: TextRules
-    unembedding_key: str
-    lens_origin: LensOrigin
-    lenses: list[NamedLens] = []
-    edit_rows: int = 7
-    logit_scale: float = 1.0
-    logit_softcap: float | None = None
-    files: dict[str, FileInfo]
-    serving: Serving | None = None
+    format_version: Annotated[int, doc("The version of the bundle's format.")] = BUNDLE_FORMAT
+    recipe: Annotated[Recipe, doc("The options that the bundle was exported with.")]
+    libraries: Annotated[dict[str, str], doc("The version of each library that the export used.")]
+    min_onnxruntime: Annotated[str, doc("The oldest version of ONNX Runtime that can run the graphs.")] = "1.32"
+    dtype: Annotated[Precision, doc("The precision of the weights.")]
+    context_length: Annotated[int, doc("The most tokens that the model can read.")]
+    states: Annotated[list[State], doc("The tensors that the portable decoder carries between calls.")]
+    fused: Annotated[list[FusedGraphs], doc("The fused decoders that the bundle has.")] = []
+    unfused_reason: Annotated[str | None, doc("If the bundle has no fused decoder, why not.")] = None
+    webgpu_states: Annotated[
+        list[State], doc("The tensors that WebGPU's decoders carry. It is empty if the bundle has none.")
+    ] = []
+    text: Annotated[TextRules, doc("How text becomes tokens.")]
+    unembedding_key: Annotated[str, doc("The key under which the unembedding is stored.")]
+    lens_origin: Annotated[LensOrigin, doc("Where the first lens came from.")]
+    lenses: Annotated[
+        list[NamedLens],
+        doc(
+            "All the lenses. The first is the default, and the one that the protocol's own fields describe. A "
+            "bundle of format 1 lists none."
+        ),
+    ] = []
+    edit_rows: Annotated[int, doc("The most rows that the decoders' input `edit_vectors` takes.")] = 7
+    logit_scale: Annotated[float, doc("The factor by which the model multiplies its logits.")] = 1.0
+    logit_softcap: Annotated[float | None, doc("The soft cap on the model's logits, if it has one.")] = None
+    files: Annotated[dict[str, FileInfo], doc("The hash and size of each file, by its path in the bundle.")]
+    serving: Annotated[Serving | None, doc("The server's own details. It is null in the stored file.")] = None
 
 
 class Manifest(_Record, frozen=True, kw_only=True):
-    format: Literal["blah-jacobian-lens"] = "blah-jacobian-lens"
-    format_version: Literal[1] = 1
-    platform: Platform = Platform()
-    model: ModelInfo
-    tokenizer: TokenizerInfo
-    chat: ChatInfo
-    execution: Execution = Execution()
-    sequence: SequenceInfo
-    target_site: TargetSite
-    sites: Annotated[list[Site], Meta(min_length=1)]
-    lens: LensInfo
-    validation: ValidationInfo
-    lensport: Build
+    """`lens-manifest.json`: the description of a bundle."""
+
+    format: Annotated[
+        Literal["blah-jacobian-lens"],
+        doc("The name of the protocol's manifest format."),
+    ] = "blah-jacobian-lens"
+    format_version: Annotated[Literal[1], doc("The version of that format.")] = 1
+    platform: Annotated[Platform, doc("The platform that defined the format.")] = Platform()
+    model: Annotated[ModelInfo, doc("Exactly which model the bundle holds.")]
+    tokenizer: Annotated[TokenizerInfo, doc("Its tokenizer.")]
+    chat: Annotated[ChatInfo, doc("What its chat template can do.")]
+    execution: Annotated[Execution, doc("How to reach a server of it.")] = Execution()
+    sequence: Annotated[SequenceInfo, doc("How it reads a sequence.")]
+    target_site: Annotated[TargetSite, doc("The place to which J carries a residual.")]
+    sites: Annotated[list[Site], Meta(min_length=1), doc("The places where residuals can be read, in order.")]
+    lens: Annotated[LensInfo, doc("The first lens.")]
+    validation: Annotated[ValidationInfo, doc("The outcome of the export's checks.")]
+    lensport: Annotated[Build, doc("All that lensport adds to the protocol's manifest.")]

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from lensport_schemas.descriptions import doc
 from lensport_schemas.requests import Natural, Positive
 
 Method = Literal["jacobian", "relevance", "jpp", "mean-field", "mean-field-relevance"]
@@ -17,46 +18,72 @@ CorpusFormat = Literal["auto", "lines", "paragraphs", "jsonl", "json", "csv", "t
 
 
 class FitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`corpus` None samples prompts from the model; `sites` are block indices, None for all.
+    """How a lens is fitted. In a recipe file, this is the `[fit]` table."""
 
-    `target_block` None is the last. `cluster_prompts` and `tune_on`, which names evaluation sets, are for `jpp`.
-    """
-
-    corpus: str | None = None
-    corpus_format: CorpusFormat = "auto"
-    column: str | None = None
-    prompts: Positive = 16
-    max_seq_len: Annotated[int, Meta(ge=2)] = 128
-    skip_first: Natural = 16
-    seed: Natural = 0
-    sites: list[Natural] | None = None
-    method: Method = "jacobian"
-    target_block: Natural | None = None
-    cluster_prompts: Positive = 64
-    tune_on: list[str] = []
-    estimator: Estimator = "future_integrated"
-    centering: Centering = "none"
-    device: str = "auto"
-    dtype: FitPrecision = "float32"
-    batch_size: Positive | None = None
-    threads: Positive | None = None
+    corpus: Annotated[
+        str | None, doc("A file of texts or chats to fit on. By default, the model writes the prompts itself.")
+    ] = None
+    corpus_format: Annotated[CorpusFormat, doc("How to read the corpus. `auto` goes by the file's suffix.")] = "auto"
+    column: Annotated[str | None, doc("The corpus's column or field that holds the text or the chat.")] = None
+    prompts: Annotated[Positive, doc("How many prompts to use, from the start of the corpus.")] = 16
+    max_seq_len: Annotated[int, Meta(ge=2), doc("Each prompt is cut to this many tokens.")] = 128
+    skip_first: Annotated[
+        Natural, doc("How many positions at the start of each prompt are left out of the average.")
+    ] = 16
+    seed: Annotated[Natural, doc("The seed for sampled prompts and random signs.")] = 0
+    sites: Annotated[
+        list[Natural] | None, doc("The numbers of the blocks to fit. The default is all, and the last is always kept.")
+    ] = None
+    method: Annotated[
+        Method,
+        doc(
+            "Which lens to fit. `relevance` is the R-lens, `jpp` is J++, and the mean-field methods are quick "
+            "approximations."
+        ),
+    ] = "jacobian"
+    target_block: Annotated[
+        Natural | None, doc("The block to whose output J carries a residual. The default is the last.")
+    ] = None
+    cluster_prompts: Annotated[Positive, doc("For `jpp`, how many prompts to find the clusters in.")] = 64
+    tune_on: Annotated[list[str], doc("For `jpp`, the files of the evaluation sets that tune its weights.")] = []
+    estimator: Annotated[
+        Estimator,
+        doc("Whether J sums the effect on the present and all later positions, or keeps only the present one."),
+    ] = "future_integrated"
+    centering: Annotated[
+        Centering,
+        doc("`affine` applies J around the residuals' means, and `none` around zero."),
+    ] = "none"
+    device: Annotated[str, doc("Where the fit runs: `auto`, `cpu`, `cuda` or `cuda:N`.")] = "auto"
+    dtype: Annotated[FitPrecision, doc("The precision of the fit's passes. Sums are always float32.")] = "float32"
+    batch_size: Annotated[
+        Positive | None, doc("How many rows of J go through one backward pass. The default is what fits the memory.")
+    ] = None
+    threads: Annotated[Positive | None, doc("How many CPU threads to use. The default is PyTorch's choice.")] = None
 
 
 class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """With a `lens`, nothing is fitted. It and `other_lenses` are written `NAME=SOURCE`, or just `SOURCE`.
+    """The options of an export. A recipe file holds them as TOML, and a manifest records them."""
 
-    `base` replaces the base model that an adapter names, and `base_revision` pins either. `add_bos` None follows the
-    first lens.
-    """
-
-    model: str
-    revision: str | None = None
-    base: str | None = None
-    base_revision: str | None = None
-    dtype: Precision = "float32"
-    quantize: Quantization | None = None
-    add_bos: bool | None = None
-    lens: str | None = None
-    other_lenses: list[str] = []
-    allow_other_model: bool = False
-    fit: FitSettings = field(default_factory=FitSettings)
+    model: Annotated[str, doc("The model or adapter, as a Hub id or a folder.")]
+    revision: Annotated[str | None, doc("The model's branch, tag or commit. The default is the main branch.")] = None
+    base: Annotated[
+        str | None, doc("For an adapter, the model to merge it into, in place of the one that it names.")
+    ] = None
+    base_revision: Annotated[str | None, doc("For an adapter, its base model's branch, tag or commit.")] = None
+    dtype: Annotated[Precision, doc("The precision in which the weights are stored.")] = "float32"
+    quantize: Annotated[Quantization | None, doc("Store the blocks' matrices as integers of this size.")] = None
+    add_bos: Annotated[
+        bool | None,
+        doc(
+            "Whether prompts start with the BOS token, if the tokenizer adds none. The default follows the first lens."
+        ),
+    ] = None
+    lens: Annotated[
+        str | None, doc("A stored or published lens, as `SOURCE` or `NAME=SOURCE`. With one, nothing is fitted.")
+    ] = None
+    other_lenses: Annotated[list[str], doc("Further lenses for the bundle, written as `lens` is.")] = []
+    allow_other_model: Annotated[
+        bool, doc("Accept a lens that was fitted on another model, such as a fine-tune's base.")
+    ] = False
+    fit: Annotated[FitSettings, doc("How to fit a lens, if none is given.")] = field(default_factory=FitSettings)

@@ -52,11 +52,11 @@ def analyze(
     chat: ChatOption = False,
     system: SystemOption = None,
     transcript: TranscriptOption = None,
-    thinking: Annotated[bool | None, typer.Option(help="The chat template's enable_thinking.")] = None,
-    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", help="Tokens to generate.")] = 64,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeat.")] = None,
-    top_k: Annotated[int, typer.Option(help="Tokens in each readout.")] = 8,
+    thinking: Annotated[bool | None, typer.Option(help="Turn the chat template's thinking mode on or off.")] = None,
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens to generate.")] = 64,
+    temperature: Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="A seed, to make sampling repeatable.")] = None,
+    top_k: Annotated[int, typer.Option(help="How many tokens each readout lists.")] = 8,
     top_p: Annotated[
         float | None, typer.Option(help="Sample among the best tokens that hold this probability.")
     ] = None,
@@ -64,33 +64,39 @@ def analyze(
     modes: ModesOption = "jacobian,logit",
     lens_name: LensOption = None,
     sites: SitesOption = None,
-    read_positions: Annotated[str | None, typer.Option(help="Read only these, such as 3,5-8,-1.")] = None,
+    read_positions: Annotated[str | None, typer.Option(help="Read only these positions, such as 3,5-8,-1.")] = None,
     read_from: Annotated[int | None, typer.Option(help="Read only from this position on.")] = None,
     words: WordsOption = False,
     pin: Annotated[
-        list[str] | None, typer.Option(help="A token's text, such as ' Paris', to rank; repeatable.")
+        list[str] | None, typer.Option(help="Show the rank of this token, such as ' Paris', everywhere; repeatable.")
     ] = None,
     concept: Annotated[list[str] | None, typer.Option(help="A word or phrase to score; repeatable.")] = None,
     concept_file: ConceptsOption = None,
     concept_sites: Annotated[
-        str | None, typer.Option(help="Blocks at which concepts are scored.", show_default="--sites")
+        str | None, typer.Option(help="The blocks at which concepts are scored.", show_default="--sites")
     ] = None,
     logprobs: Annotated[bool, typer.Option("--logprobs", help="Add log-probabilities to --json.")] = False,
     steer: Annotated[list[str] | None, typer.Option(help="Push towards this token; repeatable.")] = None,
     strength: Annotated[
         list[float] | None,
-        typer.Option(help="A share of the residual's norm, for all or for each --steer.", show_default="0.1"),
+        typer.Option(
+            help="How far to steer, as a share of the residual's norm. Give one, or one for each --steer.",
+            show_default="0.1",
+        ),
     ] = None,
     ablate: Annotated[list[str] | None, typer.Option(help="Remove this token's direction; repeatable.")] = None,
-    swap: Annotated[tuple[str, str] | None, typer.Option(help="Exchange two tokens.", metavar="TOKEN TOKEN")] = None,
-    edit_sites: Annotated[list[str] | None, typer.Option(help="Blocks for all the edits, such as 12-20.")] = None,
+    swap: Annotated[
+        tuple[str, str] | None, typer.Option(help="Exchange two tokens' directions.", metavar="TOKEN TOKEN")
+    ] = None,
+    edit_sites: Annotated[list[str] | None, typer.Option(help="The blocks to edit, such as 12-20.")] = None,
     edit_positions: Annotated[
-        str | None, typer.Option(help="Positions for all the edits, such as 3,5-8,-1.", show_default="all but 0")
+        str | None, typer.Option(help="The positions to edit, such as 3,5-8,-1.", show_default="all but 0")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the stream instead of a grid.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the viewer, with the result, to this file.")] = None,
     svg: Annotated[
-        Path | None, typer.Option(help="Also write a figure: of the first pin's rank, or else top tokens.")
+        Path | None,
+        typer.Option(help="Also write a figure of the first pin's ranks, or of the top tokens, to this file."),
     ] = None,
     provider: ProviderOption = "auto",
     device_id: DeviceIdOption = 0,

@@ -31,10 +31,13 @@ def audit(
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column that holds each record's label.")],
     out: Annotated[Path, typer.Option(help="The results' folder. An audit that is already there is resumed.")],
     positive: Annotated[
-        str | None, typer.Option(metavar="LABEL", help="The label to look for.", show_default="a yes, or the rarer")
+        str | None,
+        typer.Option(
+            metavar="LABEL", help="The label to look for.", show_default="true, 1, yes or positive, or else the rarer"
+        ),
     ] = None,
     group: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Records with one value here are related, and stay together.")
+        str | None, typer.Option(metavar="COLUMN", help="Treat records with the same value in this column as related.")
     ] = None,
     false_alarms: Annotated[
         float, typer.Option(metavar="RATE", help="The share of negative records that may reach a threshold.")
@@ -42,8 +45,8 @@ def audit(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column, such as an id, into the results.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For the split and the shuffles.")] = 0,
-    max_rank: Annotated[int, typer.Option(min=1, max=256, help="A cell shows its words down to this rank.")] = 10,
+    seed: Annotated[int, typer.Option(min=0, help="The seed for the split and the shuffles.")] = 0,
+    max_rank: Annotated[int, typer.Option(min=1, max=256, help="Count a word if it ranks this high.")] = 10,
     sites: options.SitesOption = None,
     modes: options.ModesOption = "jacobian,logit",
     lens_name: options.LensOption = None,

@@ -48,9 +48,11 @@ def inspect(source: options.SourceArgument, as_json: options.JsonOption = False)
 
 def push(
     bundle: options.BundleArgument,
-    repo: Annotated[str, typer.Argument(help="owner/name on the Hub. It is made if it is new.")],
-    private: Annotated[bool, typer.Option("--private/--public", help="For a new repository.")] = True,
-    branch: Annotated[str | None, typer.Option(help="An existing branch.", show_default="main")] = None,
+    repo: Annotated[str, typer.Argument(help="The repository, as owner/name. It is created if it is new.")],
+    private: Annotated[bool, typer.Option("--private/--public", help="Who can see a new repository.")] = True,
+    branch: Annotated[
+        str | None, typer.Option(help="The branch to upload to, which must exist.", show_default="main")
+    ] = None,
 ) -> None:
     """Check a bundle, upload it to the Hub in one commit, and print the name that serves exactly that."""
     from lensport.bundle import hub

@@ -36,7 +36,7 @@ def verify(
     decoder: DecoderOption = "auto",
     low_memory: LowMemoryOption = None,
 ) -> None:
-    """Check a bundle's hashes, and replay PyTorch's golden values on this machine."""
+    """Check a bundle's hashes, and that this machine reproduces the PyTorch results stored in it."""
     options = BackendOptions(
         provider=provider, decoder=decoder, device_id=device_id, threads=threads, low_memory=low_memory
     )
@@ -69,7 +69,7 @@ def _verdicts(provider: Provider) -> Iterator[Verdict]:
 
 def check(
     url: Annotated[str, typer.Argument(help="The server's address, before /v1/lens.")],
-    token: Annotated[str | None, typer.Option(envvar="LENSPORT_TOKEN", help="Its bearer token.")] = None,
+    token: Annotated[str | None, typer.Option(envvar="LENSPORT_TOKEN", help="The server's bearer token.")] = None,
 ) -> None:
     """Test any server of the blah-lens-http/1 protocol."""
     with closing(Remote(url if "://" in url else f"http://{url}", token)) as remote:

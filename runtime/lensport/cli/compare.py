@@ -17,17 +17,17 @@ from lensport_schemas.manifest import site_id
 
 
 def compare(
-    first: Annotated[
-        str, typer.Argument(metavar="A", help="A bundle or URL, with #NAME for one of its lenses, or #logit.")
+    first: Annotated[str, typer.Argument(metavar="A", help="A bundle or URL. Add #NAME to choose a lens, or #logit.")],
+    second: Annotated[
+        str, typer.Argument(metavar="B", help="The side to compare it with. '#NAME' alone is another lens of A.")
     ],
-    second: Annotated[str, typer.Argument(metavar="B", help="The same. '#NAME' alone is another lens of A.")],
     prompt: options.PromptArgument = None,
     chat: options.ChatOption = False,
     system: options.SystemOption = None,
     transcript: options.TranscriptOption = None,
     sites: options.SitesOption = None,
     words: options.WordsOption = False,
-    count: Annotated[int, typer.Option(min=0, max=32, help="Rising and falling tokens to show.")] = 10,
+    count: Annotated[int, typer.Option(min=0, max=32, help="How many rising and falling tokens to show.")] = 10,
     as_json: options.JsonOption = False,
     provider: options.ProviderOption = "auto",
     device_id: options.DeviceIdOption = 0,

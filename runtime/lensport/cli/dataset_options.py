@@ -12,19 +12,30 @@ from lensport.errors import InvalidRequest, brief
 from lensport_schemas.recipe import CorpusFormat
 
 DataArgument = Annotated[
-    Path, typer.Argument(help="Prompts or chats, as text, JSON, CSV, Parquet, Arrow or an Inspect log.")
+    Path, typer.Argument(help="A file of prompts or chats: text, JSON, CSV, Parquet, Arrow or an Inspect log.")
 ]
-RolesOption = Annotated[list[str] | None, typer.Option(help="Read only these messages, such as assistant,tool.")]
+RolesOption = Annotated[
+    list[str] | None, typer.Option(help="Read only messages with these roles, such as assistant,tool.")
+]
 Position0Option = Annotated[
     bool | None, typer.Option(help="Also read the first token, which reads alike in every record.", show_default="no")
 ]
 ShardOption = Annotated[str, typer.Option(metavar="I/N", help="Take every N-th record, from record I; 0 <= I < N.")]
-FormatOption = Annotated[CorpusFormat, typer.Option(help="How to read the data.")]
+FormatOption = Annotated[CorpusFormat, typer.Option(help="The data's format; auto goes by its suffix.")]
 ColumnOption = Annotated[
-    str | None, typer.Option(help="The data's column or field.", show_default="messages, text, ...")
+    str | None,
+    typer.Option(help="The column or field that holds the text or chat.", show_default="messages, text, ..."),
 ]
-RayOption = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or auto, or local.")]
-WorkersOption = Annotated[int | None, typer.Option(min=1, help="Engines on Ray.", show_default="one a GPU, or a node")]
+RayOption = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run on Ray: a cluster's address, auto to find one, or local to start one."),
+]
+WorkersOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="How many copies of the model to run on Ray.", show_default="one for each GPU, or else each node"
+    ),
+]
 
 
 def dataset_of(data: Path, corpus_format: str, column: str | None, shard: str, keep: tuple[str, ...] = ()) -> Dataset:

@@ -12,10 +12,12 @@ from lensport.outputs.ndjson import encode
 
 def decompose(
     source: options.SourceArgument,
-    site: Annotated[str, typer.Option(help="A block, such as 20.")],
+    site: Annotated[str, typer.Option(help="The block whose output to decompose, such as 20.")],
     prompt: options.PromptArgument = None,
-    position: Annotated[int, typer.Option(help="A negative one counts from the prompt's end.")] = -1,
-    k: Annotated[int, typer.Option("--k", "-k", min=1, help="The most tokens.")] = 25,
+    position: Annotated[
+        int, typer.Option(help="The position to decompose. A negative one counts from the prompt's end.")
+    ] = -1,
+    k: Annotated[int, typer.Option("--k", "-k", min=1, help="The most tokens to use.")] = 25,
     lens_name: options.LensOption = None,
     chat: options.ChatOption = False,
     system: options.SystemOption = None,

@@ -25,7 +25,8 @@ from lensport.terminal import note, printable
 def evaluate(
     source: SourceArgument,
     sets: Annotated[
-        list[Path], typer.Argument(help='JSON files: {"items": [{"prompt", "intermediates", "target"?}]}.')
+        list[Path],
+        typer.Argument(help='Evaluation sets, as JSON: {"items": [{"prompt", "intermediates", "target"?}]}.'),
     ],
     words: WordsOption = False,
     provider: ProviderOption = "auto",

@@ -14,7 +14,9 @@ from lensport.terminal import note
 BundleArgument = Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")]
 SourceArgument = Annotated[
     str,
-    typer.Argument(metavar="BUNDLE|URL", help="A bundle, or a server's address. A token comes from LENSPORT_TOKEN."),
+    typer.Argument(
+        metavar="BUNDLE|URL", help="A bundle, or a server's address. Put a server's token in LENSPORT_TOKEN."
+    ),
 ]
 PromptArgument = Annotated[str | None, typer.Argument(help="The text to read, or - for standard input.")]
 ChatOption = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")]
@@ -23,31 +25,40 @@ TranscriptOption = Annotated[
     Path | None,
     typer.Option(help="A saved chat to read, which the prompt then continues.", exists=True, dir_okay=False),
 ]
-SitesOption = Annotated[str | None, typer.Option(help="Blocks, such as 4,8-11.", show_default="all")]
+SitesOption = Annotated[str | None, typer.Option(help="The blocks to read, such as 4,8-11.", show_default="all")]
 ConceptsOption = Annotated[Path | None, typer.Option("--concepts", help="A TOML file of concepts to score.")]
-ModesOption = Annotated[str, typer.Option("--modes", "--mode", help="jacobian, logit or both.")]
-LensOption = Annotated[str | None, typer.Option("--lens", help="One of the bundle's lenses.", show_default="its first")]
-WordsOption = Annotated[bool, typer.Option("--filter-non-word-tokens", "--words", help="Rank only word tokens.")]
+ModesOption = Annotated[
+    str, typer.Option("--modes", "--mode", help="Which readings to give: jacobian, logit, or both with a comma.")
+]
+LensOption = Annotated[
+    str | None, typer.Option("--lens", help="Which of the bundle's lenses to use, by name.", show_default="its first")
+]
+WordsOption = Annotated[
+    bool, typer.Option("--filter-non-word-tokens", "--words", help="Rank only tokens with a letter or digit.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ProviderOption = Annotated[
     ProviderName,
-    typer.Option(envvar="LENSPORT_PROVIDER", help="auto takes the first that works of CUDA, WebGPU and the CPU."),
+    typer.Option(envvar="LENSPORT_PROVIDER", help="What to compute on; auto tries CUDA, WebGPU and then the CPU."),
 ]
 DecoderOption = Annotated[
     DecoderName,
-    typer.Option(envvar="LENSPORT_DECODER", help="auto takes the fused decoder, or else the slower portable one."),
+    typer.Option(envvar="LENSPORT_DECODER", help="Which decoder to run; auto prefers the quicker, fused one."),
 ]
 LowMemoryOption = Annotated[
     bool | None,
     typer.Option(
         envvar="LENSPORT_LOW_MEMORY",
-        help="On the CPU, keep 16-bit weights as they are, which is slower.",
+        help="On a CPU, keep 16-bit weights in 16 bits. It saves memory, and is slower.",
         show_default="if memory is short",
     ),
 ]
-DeviceIdOption = Annotated[int, typer.Option(envvar="LENSPORT_DEVICE_ID", min=0, help="Which GPU, numbered from 0.")]
+DeviceIdOption = Annotated[int, typer.Option(envvar="LENSPORT_DEVICE_ID", min=0, help="Which GPU to use, from 0.")]
 ThreadsOption = Annotated[
-    int | None, typer.Option(envvar="LENSPORT_THREADS", min=1, max=10**6, help="CPU threads.", show_default="all cores")
+    int | None,
+    typer.Option(
+        envvar="LENSPORT_THREADS", min=1, max=10**6, help="How many CPU threads to use.", show_default="all cores"
+    ),
 ]
 
 

@@ -64,11 +64,13 @@ def scan(
         float, typer.Option(help="Any other concept is a hit at this score, unless it has its own.")
     ] = DEFAULT_THRESHOLD,
     keep: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this into the results; repeatable.")
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column into the results; repeatable.")
     ] = None,
     context: Annotated[
         int | None,
-        typer.Option(min=0, max=1000, help="Tokens to save on each side of a hit.", show_default=str(_CONTEXT_TOKENS)),
+        typer.Option(
+            min=0, max=1000, help="How many tokens to save on each side of a hit.", show_default=str(_CONTEXT_TOKENS)
+        ),
     ] = None,
     sites: options.SitesOption = None,
     modes: options.ModesOption = "jacobian,logit",

@@ -27,13 +27,17 @@ from lensport_schemas.recipe import CorpusFormat
 def workspace(
     source: options.BundleArgument,
     corpus: Annotated[
-        Path | None, typer.Option(help="Ordinary text to read.", show_default="the prompts of the lens's fit")
+        Path | None, typer.Option(help="A file of ordinary text to read.", show_default="the prompts of the lens's fit")
     ] = None,
-    out: Annotated[Path, typer.Option(help="The plot, as SVG.", dir_okay=False)] = Path("workspace.svg"),
+    out: Annotated[Path, typer.Option(help="The SVG file to write the plot to.", dir_okay=False)] = Path(
+        "workspace.svg"
+    ),
     prompts: Annotated[int, typer.Option(min=1, help="The most prompts to read.")] = 8,
-    max_seq_len: Annotated[int, typer.Option(min=SHORTEST_PROMPT, max=512, help="The most tokens of each.")] = 64,
+    max_seq_len: Annotated[
+        int, typer.Option(min=SHORTEST_PROMPT, max=512, help="Cut each prompt to this many tokens.")
+    ] = 64,
     lens_name: options.LensOption = None,
-    corpus_format: Annotated[CorpusFormat, typer.Option(help="How to read the corpus.")] = "auto",
+    corpus_format: Annotated[CorpusFormat, typer.Option(help="The corpus's format; auto goes by its suffix.")] = "auto",
     column: Annotated[str | None, typer.Option(help="The corpus's column or field.", show_default="text")] = None,
     as_json: options.JsonOption = False,
     provider: options.ProviderOption = "auto",
