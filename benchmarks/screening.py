@@ -51,7 +51,7 @@ def compare(bundle, rows_wanted, texts):
     rows = ties = wrong = 0
     logprob_error = 0.0
     with lensport.open(bundle, provider="cpu") as fast, lensport.open(bundle, provider="cpu", screening=False) as dense:
-        readout = fast._backend.service.backend.readout.counts
+        readout = fast._connection.service.backend.readout.counts
         positions = -(-rows_wanted // (len(texts) * (2 * len(fast.sites) - 1)))
         pieces = [piece for text in texts for piece in windows(ids_of(bundle, text), positions)]
         for number, piece in enumerate(pieces):

@@ -66,7 +66,7 @@ SkipFirst = Annotated[
     int | None, _fit_option("Leave out this many positions at each prompt's start.", _DEFAULT.skip_first, min=0)
 ]
 Seed = Annotated[int | None, _fit_option("The seed for sampled prompts and random signs.", _DEFAULT.seed, min=0)]
-Sites = Annotated[str | None, _fit_option("The blocks to fit, such as 4,8-11. The last is always kept.", "all")]
+SitesOption = Annotated[str | None, _fit_option("The blocks to fit, such as 4,8-11. The last is always kept.", "all")]
 EstimatorOption = Annotated[
     Estimator | None,
     _fit_option("Sum the effect on all later positions, or keep only the same position's.", _DEFAULT.estimator),
@@ -117,7 +117,7 @@ def export(
     max_seq_len: MaxSeqLen = None,
     skip_first: SkipFirst = None,
     seed: Seed = None,
-    sites: Sites = None,
+    sites: SitesOption = None,
     method: MethodOption = None,
     target_block: TargetBlock = None,
     tune_on: TuneOn = None,
@@ -150,7 +150,7 @@ def fit(
     max_seq_len: MaxSeqLen = None,
     skip_first: SkipFirst = None,
     seed: Seed = None,
-    sites: Sites = None,
+    sites: SitesOption = None,
     method: MethodOption = None,
     target_block: TargetBlock = None,
     tune_on: TuneOn = None,

@@ -6,7 +6,7 @@ import torch
 
 from lensport.backend.backend import BackendOptions
 from lensport.backend.readouts.readout import Query
-from lensport.backend.sampling import Draw
+from lensport.backend.sampling import SamplingParams
 from lensport.bundle.folder import open_bundle
 from lensport_exporter.validation.emulation import EmulatedCuda
 from tests.support import tiny
@@ -57,7 +57,7 @@ def test_rows_with_too_thin_a_margin_are_read_again_precisely(head, monkeypatch)
 
 def test_samples_follow_the_softmax_and_repeat_in_any_batch(head):
     readout, vectors, logits = head
-    queries = [Query(ROWS[:1], 1, draw=Draw(0.4, seed % 40, seed // 40)) for seed in range(2000)]
+    queries = [Query(ROWS[:1], 1, sampling=SamplingParams(0.4, seed % 40, seed // 40)) for seed in range(2000)]
     ids = np.array([reading.ids[0, 0] for reading in readout.read(vectors, queries)])
     expected = np.exp(logits[0] / 0.4 - np.logaddexp.reduce(logits[0] / 0.4))
     # In five classes of about equal probability, from the likeliest tokens to the least.

@@ -5,7 +5,7 @@ import pytest
 
 import lensport
 from lensport.backend.readouts.readout import UNRANKED, Query
-from lensport.backend.sampling import Draw, sample
+from lensport.backend.sampling import SamplingParams, sample
 from tests.support import tiny
 from tests.support.bundles import backend_of
 from tests.support.commands import messages_of
@@ -73,4 +73,4 @@ def test_sampling_follows_the_softmax():
 def test_a_seeds_draws_are_one_stream_however_often_each_is_taken():
     logits, generator = np.random.default_rng(0).standard_normal(50).astype("f"), np.random.default_rng(7)
     expected = [sample(logits, 3.0, generator) for _ in range(20)]
-    assert [Draw(3.0, 7, index).on_host(logits) for index in reversed(range(20))] == expected[::-1]
+    assert [SamplingParams(3.0, 7, index).on_host(logits) for index in reversed(range(20))] == expected[::-1]

@@ -100,7 +100,7 @@ def test_a_lens_that_is_collected_on_the_engines_thread_stops_it(bundle):
     """The collector runs while the engine holds its lock."""
     held = [lensport.open(bundle)]
     engine = engine_of(held[0])
-    request = held[0]._backend.service.prepare({"prompt": "a"}).request
+    request = held[0]._connection.service.prepare({"prompt": "a"}).request
     schedule = engine.scheduler.schedule
 
     def collecting():

@@ -7,10 +7,10 @@ import pytest
 
 import lensport
 from lensport.engine.job import Job
-from lensport.engine.request import ResultChunk
+from lensport.engine.request import RequestOutput
 from lensport.engine.sequence import Reader
 
-LARGE = ResultChunk(0, [1] * 2048, np.arange(0))
+LARGE = RequestOutput(0, [1] * 2048, np.arange(0))
 
 
 @pytest.fixture

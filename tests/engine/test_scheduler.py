@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lensport.backend.activations import Column
 from lensport.backend.backend import StepSizes
 from lensport.backend.decoders.decoder import Edit
-from lensport.engine.request import EngineRequest, ResultChunk
+from lensport.engine.request import EngineRequest, RequestOutput
 from lensport.engine.scheduler import Scheduler
 from lensport.engine.sequence import ChunkResult, Reader, Sequence
 from lensport.engine.slots import Clear, SlotManager
@@ -43,7 +43,7 @@ class Simulation:
             assert sequence.computed or not self.dirty & set(sequence.slots)
             self.dirty |= set(sequence.slots)
             end = sequence.computed + chunk.length
-            outputs = [ResultChunk(sequence.delivered, sequence.token_ids[sequence.delivered : end], np.arange(0))]
+            outputs = [RequestOutput(sequence.delivered, sequence.token_ids[sequence.delivered : end], np.arange(0))]
             generates = end == len(sequence.token_ids) < sequence.max_length
             reason = "length" if end + 1 == sequence.max_length else None
             self.scheduler.update(chunk, ChunkResult(end, outputs, 1 if generates else None, reason))

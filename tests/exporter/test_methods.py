@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 from lensport_exporter.fit.checkpoint import Checkpoint
-from lensport_exporter.fit.tuning import Labels, _best_weights, experts_of
+from lensport_exporter.fit.tuning import Labels, _best_weights, cluster_jacobians
 from tests.support import relevance
 from tests.support.commands import QUICK_FIT, lensport, refusal
 from tests.support.fits import assert_same, fit, fit_in_two_processes, prompts_of, write_corpus
@@ -72,7 +72,7 @@ def test_jpps_experts_are_brute_force_means_over_k_means_clusters(family, model_
         )
         found = {
             "sums": checkpoint.cluster_sums[:, block],
-            "experts": experts_of(checkpoint, block),
+            "experts": cluster_jacobians(checkpoint, block),
             "J": lens[f"transport.{block:04d}"],
         }
         assert_same(found, {"sums": sums, "experts": experts, "J": np.tensordot(tuning["weights"], experts, 1)}, 1e-4)

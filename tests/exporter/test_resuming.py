@@ -1,4 +1,4 @@
-"""What a killed fit keeps: a sweep that was under way, large sums in chunks, and a released checkpoint."""
+"""What a killed fit keeps: a sweep that was under way, large sums in shards, and a released checkpoint."""
 
 import shutil
 from pathlib import Path
@@ -50,7 +50,7 @@ def test_large_sums_are_saved_and_hashed_only_where_they_changed(model, tmp_path
     monkeypatch.setattr("lensport_exporter.fit.job.batching_that_fits", lambda *_: RowBatching(batch=8, sweep=8))
     expected, out = fit(model, tmp_path / "whole", *QUICK_FIT), tmp_path / "lens"
     fit(model, out, *QUICK_FIT, "--prompts", 1)
-    monkeypatch.setattr(checkpoint, "_CHUNK_BYTES", 8 * 2 * tiny.WIDTH * 4)
+    monkeypatch.setattr(checkpoint, "_SHARD_BYTES", 8 * 2 * tiny.WIDTH * 4)
     monkeypatch.setattr(accumulate, "SECONDS_BETWEEN_SAVES", 0)
     with monkeypatch.context() as patch, pytest.raises(Killed):
         count_passes(patch, kill_at=5)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lensport.backend.readouts.readout import Reading
-from lensport.engine.request import EngineRequest, ResultChunk
+from lensport.engine.request import EngineRequest, RequestOutput
 from lensport.outputs.ndjson import LineEncoder
 from lensport.outputs.typed import MessageBuilder
 from lensport.service.requests import Cell, PreparedRequest
@@ -27,7 +27,7 @@ def test_lines_and_messages_hold_the_arrays_exact_values(seed, k, pins, logprobs
     logits = np.where(np.arange(k) < random.integers(0, 2 * k, (rows, 1)), values[:, :k], -np.inf)
     ids, ranks = random.integers(278, size=(rows, k)), random.integers(1, 278, (rows, len(pins)))
     normalizers = values.max(1) + np.float32(1) if logprobs else None
-    chunk = ResultChunk(3, list(range(60, 72)), read, Reading(ids, logits, values[:, k:], ranks, normalizers))
+    chunk = RequestOutput(3, list(range(60, 72)), read, Reading(ids, logits, values[:, k:], ranks, normalizers))
     request = EngineRequest(token_ids=[0] * 10, columns=(0, 1), top_k=k, pinned_ids=pins)
     prepared = PreparedRequest(
         request=request, sites=[], modes=[], cells=CELLS, messages=None, interventions=[], ignored=[]

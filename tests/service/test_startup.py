@@ -131,7 +131,7 @@ def test_a_model_that_fused_attention_cannot_express_serves_on_the_portable_path
     model = tiny.save_model(tmp_path / "model", "llama", head_dim=6)
     assert "portable decoder" in command("export", model, "--out", tmp_path / "out", *QUICK_FIT).err
     with lensport.open(tmp_path / "out") as lens:
-        assert "multiple of 8" in lens._backend.service.verified.fallback
+        assert "multiple of 8" in lens._connection.service.verified.fallback
 
 
 def test_a_user_may_name_the_decoder(bundle, oracle, monkeypatch):

@@ -4,7 +4,7 @@ from benchmarks.serving import manifest_of as manifest_of
 
 
 def engine_of(lens):
-    return lens._backend.service.engine
+    return lens._connection.service.engine
 
 
 def backend_of(lens):

@@ -63,7 +63,7 @@ def test_tokens_name_their_messages_in_a_stream_and_in_tokenize(server, lens):
     chat = [{"role": "user", "content": "user é"}, {"role": "assistant", "content": "Yes", "thoughts": "x"}]
     meta, prompt, *_ = server.analyze(chat=chat, max_new_tokens=0, chat_template_kwargs={"enable_thinking": False})
     spelled = {
-        owner: lens._backend.service.bundle.prompter.vocabulary.text_of(
+        owner: lens._connection.service.bundle.prompter.vocabulary.text_of(
             *(t["id"] for t in prompt["tokens"] if t["message"] == owner)
         )
         for owner in (0, 1, None)

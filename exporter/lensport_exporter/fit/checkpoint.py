@@ -1,7 +1,7 @@
 """A fit's running sums, saved so that it can be resumed or extended.
 
-Small sums lie in `checkpoint.safetensors` itself. Large ones lie beside it in chunks of rows, and a save writes only
-the chunks that changed, under new names. So the old checkpoint is whole until the file that lists them is replaced.
+Small sums lie in `checkpoint.safetensors` itself. Large ones lie beside it in shards of rows, and a save writes only
+the shards that changed, under new names. So the old checkpoint is whole until the file that lists them is replaced.
 A mean-field fit has no such sums. It keeps a file for each finished block beside the checkpoint instead.
 """
 
@@ -24,8 +24,8 @@ from lensport_exporter.lenses.transports import CHECKPOINT
 from lensport_schemas.recipe import MEAN_FIELD_METHODS, Estimator, Method
 
 _FORMAT = 3
-_CHUNK_BYTES = 2**27
-_CHUNKS = "checkpoint-*.npy"
+_SHARD_BYTES = 2**27
+_SHARDS = "checkpoint-*.npy"
 BLOCK_FILES = "checkpoint-block-*.safetensors"
 # In the order in which they are hashed.
 _TENSORS = ("halves", "residual_sums", "clusters", "sizes")
@@ -60,7 +60,7 @@ _NAMES = {
 }
 
 
-class Chunk(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True):
     """Rows `first .. first + count` of one part of the sums, at every site."""
 
     part: int
@@ -85,7 +85,7 @@ class Progress(msgspec.Struct, kw_only=True):
     rows_done: int = 0
     counts: list[int] = msgspec.field(default_factory=lambda: [0, 0])
     positions: int = 0
-    chunks: list[Chunk] = []
+    shards: list[Shard] = msgspec.field(default=[], name="chunks")
     checksum: str = ""
 
 
@@ -140,16 +140,16 @@ class Checkpoint:
     def save(self, folder: Path) -> None:
         progress = self.progress
         tensors: dict[str, NDArray[Any]] = {}
-        if self.sums.nbytes <= _CHUNK_BYTES and not progress.chunks:
+        if self.sums.nbytes <= _SHARD_BYTES and not progress.shards:
             tensors["halves"] = self.sums
         else:
-            self._write_chunks(folder)
+            self._write_shards(folder)
         tensors |= {"residual_sums": self.residual_sums, "clusters": self.clusters, "sizes": self.cluster_sizes}
         progress.format_version, progress.checksum = _FORMAT, ""
         progress.checksum = _checksum(msgspec.json.encode(progress).decode(), tensors)
         with atomic.replacing(folder / CHECKPOINT) as file:
             write_tensors(file, tensors, msgspec.json.encode(progress).decode())
-        for stale in set(folder.glob(_CHUNKS)) - {folder / chunk.name for chunk in progress.chunks}:
+        for stale in set(folder.glob(_SHARDS)) - {folder / shard.name for shard in progress.shards}:
             stale.unlink()
         self.changed.clear()
 
@@ -190,32 +190,32 @@ class Checkpoint:
         if "halves" in tensors:
             self.sums[...] = tensors["halves"]
             self.changed = {(part, row) for part in range(len(self.sums)) for row in range(self.sums.shape[2])}
-        for chunk in self.progress.chunks:
-            values = np.load(folder / chunk.name)
-            if zlib.crc32(values.data) != chunk.crc32:
-                raise ValueError(f"the checksum of {chunk.name} does not match")
-            self.sums[chunk.part, :, chunk.first : chunk.first + chunk.count] = values
+        for shard in self.progress.shards:
+            values = np.load(folder / shard.name)
+            if zlib.crc32(values.data) != shard.crc32:
+                raise ValueError(f"the checksum of {shard.name} does not match")
+            self.sums[shard.part, :, shard.first : shard.first + shard.count] = values
 
-    def _write_chunks(self, folder: Path) -> None:
-        chunks = {(chunk.part, chunk.first): chunk for chunk in self.progress.chunks}
-        count = next((chunk.count for chunk in chunks.values()), max(1, _CHUNK_BYTES // self.sums[0, :, 0].nbytes))
-        generation = 1 + max((chunk.generation for chunk in chunks.values()), default=0)
+    def _write_shards(self, folder: Path) -> None:
+        shards = {(shard.part, shard.first): shard for shard in self.progress.shards}
+        count = next((shard.count for shard in shards.values()), max(1, _SHARD_BYTES // self.sums[0, :, 0].nbytes))
+        generation = 1 + max((shard.generation for shard in shards.values()), default=0)
         for part, first in sorted({(part, row - row % count) for part, row in self.changed}):
             values = np.ascontiguousarray(self.sums[part, :, first : first + count])
-            chunks[part, first] = Chunk(part, first, count, generation, zlib.crc32(values.data))
-            with atomic.replacing(folder / chunks[part, first].name) as file:
+            shards[part, first] = Shard(part, first, count, generation, zlib.crc32(values.data))
+            with atomic.replacing(folder / shards[part, first].name) as file:
                 np.save(file, values)
-        self.progress.chunks = list(chunks.values())
+        self.progress.shards = list(shards.values())
 
 
 def copy_checkpoint(source: Path, folder: Path) -> None:
-    for path in (*source.glob(_CHUNKS), *source.glob(BLOCK_FILES), source / CHECKPOINT):
+    for path in (*source.glob(_SHARDS), *source.glob(BLOCK_FILES), source / CHECKPOINT):
         with path.open("rb") as original, atomic.replacing(folder / path.name) as copy:
             shutil.copyfileobj(original, copy)
 
 
 def remove_checkpoint(folder: Path) -> None:
-    for path in (folder / CHECKPOINT, *folder.glob(_CHUNKS), *folder.glob(BLOCK_FILES)):
+    for path in (folder / CHECKPOINT, *folder.glob(_SHARDS), *folder.glob(BLOCK_FILES)):
         path.unlink(missing_ok=True)
 
 

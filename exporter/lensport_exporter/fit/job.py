@@ -66,7 +66,7 @@ def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
     if settings.method == "jpp" and settings.centering != "none":
         raise LensportError("J++'s weights are for a lens with no centering; drop --centering")
     if settings.method == "jpp" and not settings.tune_on:
-        note("Warning: with no --tune-on, J++'s experts weigh the same; running again with it repeats no prompt")
+        note("Warning: with no --tune-on, J++'s clusters weigh the same; running again with it repeats no prompt")
     if settings.method in MEAN_FIELD_METHODS:
         settings = _for_mean_field(settings)
     sets = [read_set(Path(name)) for name in settings.tune_on]

@@ -11,7 +11,7 @@ from lensport.bundle import fingerprints
 from lensport.datasets.items import Question
 from lensport_exporter.fit import accumulate
 from lensport_exporter.fit.checkpoint import Checkpoint
-from lensport_exporter.fit.tuning import mix_experts
+from lensport_exporter.fit.tuning import mix_clusters
 from lensport_exporter.lenses import convergence
 from lensport_exporter.lenses.transports import METHOD_NAMES, Centering, Description, FitPrompt, Floats, JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
@@ -43,7 +43,7 @@ def skipped_prompts(prompts: list[list[int]], skip: int) -> list[SkippedPrompt]:
 def exact_matrices(checkpoint: Checkpoint, loaded: LoadedModel, batch: int, questions: list[Question]) -> Matrices:
     progress, sources = checkpoint.progress, checkpoint.progress.identity.sites[:-1]
     if progress.identity.method == "jpp":
-        transports, tuning = mix_experts(checkpoint, loaded, questions)
+        transports, tuning = mix_clusters(checkpoint, loaded, questions)
     else:
         transports, tuning = list(checkpoint.halves.sum(0) / np.float32(sum(progress.counts))), None
     counts = np.maximum(progress.counts, 1)[:, None, None]

@@ -62,7 +62,7 @@ def tuning_questions(loaded: LoadedModel, sets: Sequence[EvaluationSet]) -> list
     return chosen
 
 
-def mix_experts(
+def mix_clusters(
     checkpoint: Checkpoint, loaded: LoadedModel, questions: list[Question]
 ) -> tuple[list[Floats], list[Tuning]]:
     """J for each site but the target. With no questions, the experts weigh the same."""
@@ -70,23 +70,23 @@ def mix_experts(
     head, words = structure.head, torch.from_numpy(np.flatnonzero(loaded.text.prompter.vocabulary.words))
     residuals = [_last_residuals(loaded, question, blocks) for question in questions]
     matrices, reports = [], []
-    with progress_bar("Weighing the experts", len(blocks)) as show:
+    with progress_bar("Weighing the clusters", len(blocks)) as show:
         for site, block in enumerate(blocks):
-            experts = torch.from_numpy(experts_of(checkpoint, site))
+            jacobians = torch.from_numpy(cluster_jacobians(checkpoint, site))
             weights, hit_rate = normalize(torch.ones(CLUSTERS), dim=0), None
             if questions:
-                carried = torch.einsum("eoi,ni->neo", experts, torch.stack([each[site] for each in residuals]))
+                carried = torch.einsum("eoi,ni->neo", jacobians, torch.stack([each[site] for each in residuals]))
                 carried = carried - carried.mean(-1, keepdim=True) if head.norm.centered else carried
                 scaled = carried.to(head.weight.device) * head.norm.gain.to(head.weight.device)
                 logits = torch.cat([scaled @ head.weight[ids].float().T for ids in words.split(8192)], -1)
                 weights, hit_rate = _best_weights(logits, _labels(questions, words, logits.device))
-            matrices.append(torch.einsum("e,eoi->oi", weights, experts).numpy())
+            matrices.append(torch.einsum("e,eoi->oi", weights, jacobians).numpy())
             reports.append(Tuning(site_id(block), checkpoint.cluster_sizes[site].tolist(), weights.tolist(), hit_rate))
             show(site + 1)
     return matrices, reports
 
 
-def experts_of(checkpoint: Checkpoint, site: int) -> Floats:
+def cluster_jacobians(checkpoint: Checkpoint, site: int) -> Floats:
     """`[clusters, out, in]`: each cluster's mean over its positions, or the mean over all if it has too few."""
     sums, sizes = checkpoint.cluster_sums[:, site], checkpoint.cluster_sizes[site, :, None, None]
     means = np.where(sizes >= _FEWEST_POSITIONS, sums / np.maximum(sizes, 1), sums.sum(0) / sizes.sum())

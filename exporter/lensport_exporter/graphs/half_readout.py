@@ -64,9 +64,9 @@ def _precise(head: StoredHead) -> GraphBuilder:
 def _sampler(head: StoredHead) -> GraphBuilder:
     """The best of `a * logits + b * Gumbel noise`, for each sample's `weights` a and b."""
     graph, vocabulary = GraphBuilder("sampler"), len(head.real)
-    states, rows = head.row_inputs(graph)
+    vectors, rows = head.row_inputs(graph)
     chosen = graph.input("sample_rows", INT64, ["samples"])
-    normed = head.normed(graph, states, graph.Gather(rows, chosen))
+    normed = head.normed(graph, vectors, graph.Gather(rows, chosen))
     scores = graph.Gather(graph.input("scores", FLOAT, ["rows", vocabulary]), chosen)
     weights = graph.input("weights", FLOAT, ["samples", 2])
     scale, noise = (

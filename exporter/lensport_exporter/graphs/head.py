@@ -48,8 +48,8 @@ class StoredHead:
     def row_inputs(self, graph: GraphBuilder) -> tuple[Value, Value]:
         return graph.input("states", FLOAT, ["states", self.head.weight.shape[1]]), graph.input("rows", INT64, ["rows"])
 
-    def normed(self, graph: GraphBuilder, states: Value, rows: Value) -> Value:
-        return norm_node(graph, graph.Gather(states, rows), self.head.norm)
+    def normed(self, graph: GraphBuilder, vectors: Value, rows: Value) -> Value:
+        return norm_node(graph, graph.Gather(vectors, rows), self.head.norm)
 
     def stored(self, graph: GraphBuilder) -> Value:
         return self._by_token(graph, self.key, self.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lensport.bundle import layout
 from lensport_exporter.builder import MOVING, GraphBuilder, Value, is_half
-from lensport_exporter.graphs.sites import Sites
+from lensport_exporter.graphs.sites import SiteNodes
 from lensport_exporter.graphs.trace import DOMAIN, Trace
 from lensport_exporter.layers.attention import attention_nodes
 from lensport_exporter.layers.experts import experts_nodes
@@ -42,7 +42,7 @@ class Lowering:
         self.graph = GraphBuilder("decoder")
         self.stream = Stream(self.graph, batching, dtype)
         self._trace, self._structure, self._weights = trace, structure, weights
-        self._sites = Sites(self.stream, lens, structure.width, editing=editing)
+        self._sites = SiteNodes(self.stream, lens, structure.width, editing=editing)
         self._values = dict(zip(trace.inputs, (self.stream.token_ids, self.stream.positions), strict=True))
         self._linears, self._norms = list(structure.linears.values()), list(structure.norms.values())
         self._experts = list(structure.experts.values())

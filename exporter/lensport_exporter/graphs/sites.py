@@ -14,7 +14,7 @@ from lensport_exporter.lenses.transports import JacobianLens
 _MOST_CONCATENATED = 32
 
 
-class Sites:
+class SiteNodes:
     def __init__(self, stream: Stream, lens: JacobianLens, width: int, *, editing: bool) -> None:
         self._graph = graph = stream.graph
         self._lens, self._editing = lens, editing

@@ -67,7 +67,7 @@ def _rescaled(norm: Norm, residual: Tensor, head_input: Tensor) -> Norm:
 
 
 def _read_finish(module: nn.Module, run: Callable[[], Tensor]) -> tuple[float, float | None]:
-    """SequenceInput known values in place of the head's output, and see what scale and cap the model applies."""
+    """Feed known values in place of the head's output, and see what scale and cap the model applies."""
     probe = torch.tensor([2.0**-20, 2.0**40, -300.0, -20.0, -1.0, 3.0, 40.0, 500.0])
 
     def substitute(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:

@@ -35,13 +35,13 @@ def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
         with source.hashed_files() as folder:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # transformers rebuilds many tokenizers, so its own may differ from the repository's tokenizer.json.
-        backend = tokenizer.backend_tokenizer
+        fast_tokenizer = tokenizer.backend_tokenizer
     except Exception as error:  # As for weights, the failures have no common type.
         raise UnsupportedModel(f"it has no tokenizer that `tokenizers` can run: {first_line(error)}") from error
-    if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
+    if fast_tokenizer.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
         raise UnsupportedModel("it has no tokenizer files")
-    backend.no_truncation()
-    backend.no_padding()
+    fast_tokenizer.no_truncation()
+    fast_tokenizer.no_padding()
     if not tokenizer.chat_template and _PROCESSOR_TEMPLATE in source.files:
         tokenizer.chat_template = read_json(source.folder / _PROCESSOR_TEMPLATE).get("chat_template")
     named = (
@@ -53,11 +53,11 @@ def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
     rules = TextRules(
         added_bos_id=tokenizer.bos_token_id if add_bos else None,
         eos_ids=_eos_ids(tokenizer, model),
-        embedding_rows=max(i for i in backend.get_vocab().values() if i < rows) + 1,
+        embedding_rows=max(i for i in fast_tokenizer.get_vocab().values() if i < rows) + 1,
         template_tokens={k: v for k, v in sorted(tokenizer.special_tokens_map.items()) if isinstance(v, str)},
         escapes_control_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
     )
-    tokenizer_json = backend.to_str()
+    tokenizer_json = fast_tokenizer.to_str()
     try:
         return Text(tokenizer, tokenizer_json, templates, Prompter(tokenizer_json, templates, rules))
     except jinja2.TemplateError as error:

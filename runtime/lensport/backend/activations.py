@@ -30,15 +30,15 @@ class StepActivations:
 
     The residuals come first, a site at a time: with 3 tokens, site 2's residual at token 1 is row 2 * 3 + 1.
     Projections follow in the order in which they are placed. Input number i of the step starts at token `offsets[i]`.
-    `replayed` says that the step had one of the shapes that were captured at start-up.
+    `captured` says that the step had one of the shapes that were captured at start-up.
     """
 
-    def __init__(self, vectors: Buffer, sites: int, tokens: int, offsets: list[int], *, replayed: bool = False) -> None:
+    def __init__(self, vectors: Buffer, sites: int, tokens: int, offsets: list[int], *, captured: bool = False) -> None:
         self.vectors = vectors  # [rows, width]
         self.sites = sites
         self.tokens = tokens
         self.offsets = offsets
-        self.replayed = replayed
+        self.captured = captured
         self._width = vectors.shape[1]
         self._used_rows = sites * tokens
         self._residual_rows = np.arange(sites * tokens).reshape(sites, tokens)

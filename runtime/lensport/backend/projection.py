@@ -79,7 +79,7 @@ class GraphProjector:
     def project(self, activations: StepActivations, requests: Sequence[ProjectionRequest]) -> None:
         for request in requests:
             lens, sites, tokens = self._lenses[request.lens], request.sites, request.tokens
-            if activations.replayed and len(requests) == 1 and 2 * len(sites) > len(lens.sites):
+            if activations.captured and len(requests) == 1 and 2 * len(sites) > len(lens.sites):
                 # One launch of the captured shape is worth more than the work that it could skip.
                 sites, tokens = lens.sites, np.arange(activations.tokens)
             for run in _runs(sites):

@@ -13,7 +13,7 @@ _OFFSETS = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingParams:
     """A request's `index`-th sample. It holds no state, so a step that is taken again draws the same token."""
 
     temperature: float

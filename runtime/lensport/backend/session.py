@@ -12,7 +12,7 @@ from lensport.bundle.tensors import BFLOAT16
 Inputs = Mapping[str, Buffer | NDArray[Any]]
 Outputs = Mapping[str, Buffer]
 # Runs again what was captured, over the same buffers.
-Replay = Callable[[], None]
+CapturedRun = Callable[[], None]
 # ONNX's numbers for them.
 ELEMENT_TYPES = {
     np.dtype(np.float32): 1,
@@ -70,30 +70,30 @@ class Session:
         session: Any,
         place: tuple[str, int] = ("cpu", 0),
         *,
-        record: Callable[[Call], Replay] = lambda call: call.run,
+        record: Callable[[Call], CapturedRun] = lambda call: call.run,
         kept: object = None,
     ) -> None:
         self._session, self._place = session, place
         self._record, self._kept = record, kept
-        self._replays: dict[Hashable, Replay] = {}
+        self._captured: dict[Hashable, CapturedRun] = {}
 
     def call(self) -> Call:
         return Call(self._session, self._place)
 
-    def capture(self, inputs: Inputs, outputs: Outputs) -> Replay:
+    def capture(self, inputs: Inputs, outputs: Outputs) -> CapturedRun:
         """Prepare the replay of these very shapes and addresses. Inputs on the host become its constants.
 
         Capturing may run the graph several times, over what the buffers now hold.
         """
         key = _key_of(inputs, outputs)
-        if key not in self._replays:
-            self._replays[key] = self._record(self.call().bind(inputs, outputs))
-        return self._replays[key]
+        if key not in self._captured:
+            self._captured[key] = self._record(self.call().bind(inputs, outputs))
+        return self._captured[key]
 
     def run(self, inputs: Inputs, outputs: Outputs) -> None:
         """Replay what was captured for these buffers, if anything was. Nothing is ever captured here."""
-        if replay := self._replays.get(_key_of(inputs, outputs)):
-            replay()
+        if captured := self._captured.get(_key_of(inputs, outputs)):
+            captured()
         else:
             self.call().bind(inputs, outputs).run()
 

@@ -21,7 +21,7 @@ from lensport.cli.options import (
 from lensport.client.conformance import Verdict, check_server
 from lensport.client.remote import Remote
 from lensport.engine.runner import ModelRunner
-from lensport.service.replay import Replayed, edit_fault, replay, replay_whole
+from lensport.service.replay import ReplayResult, edit_fault, replay, replay_whole
 from lensport.service.startup import why_portable
 from lensport.terminal import note, printable
 
@@ -55,7 +55,7 @@ def _verdicts(provider: Provider) -> Iterator[Verdict]:
     runner = ModelRunner(backend, bundle)
     where = f"{provider.execution_provider}, {'fused' if backend.fused else 'portable'}"
 
-    def verdict(result: Replayed) -> Verdict:
+    def verdict(result: ReplayResult) -> Verdict:
         fault = result.fault(golden)
         found = fault or f"error {result.error:.2g}, tolerance {golden.tolerance:g}"
         return Verdict("replay", fault is None, f"{result.name} on {where}: {found}")

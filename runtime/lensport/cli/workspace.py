@@ -12,7 +12,7 @@ from lensport.audit.workspace import SHORTEST_PROMPT, Workspace, measure_workspa
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.cli import options
-from lensport.client.lens import backend_of
+from lensport.client.lens import connection_of
 from lensport.client.local import Local
 from lensport.datasets.corpus import read_corpus
 from lensport.errors import InvalidRequest, writing_to
@@ -53,9 +53,9 @@ def workspace(
     with lensport.open(
         source, provider=provider, device_id=device_id, threads=threads, decoder=decoder, low_memory=low_memory
     ) as lens:
-        if not isinstance(backend := backend_of(lens), Local):
+        if not isinstance(connection := connection_of(lens), Local):
             raise InvalidRequest("this needs every token's logit, which a server does not send; give the bundle itself")
-        bundle, context = backend.service.bundle, backend.service.checker.context
+        bundle, context = connection.service.bundle, connection.service.checker.context
         sites = len(bundle.lenses[lens_index(bundle, lens_name)].sites)
         whole = (
             _fit_prompts(bundle)[:prompts] if texts is None else [_token_ids(bundle, text, context) for text in texts]

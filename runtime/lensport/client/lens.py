@@ -68,7 +68,7 @@ class Lens:
     """
 
     def __init__(self, backend: Local | Remote) -> None:
-        self._backend = backend
+        self._connection = backend
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +78,7 @@ class Lens:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        return self._backend.manifest()
+        return self._connection.manifest()
 
     @property
     def sites(self) -> list[str]:
@@ -125,7 +125,7 @@ class Lens:
         request = json.loads(body)
         pins = zip(pinned_token_ids or [], request.get("pinned_token_ids", []), strict=True)
         pin_ids = {pin.encode() if isinstance(pin, str) else pin: i for pin, i in pins if isinstance(pin, str | bytes)}
-        analysis = Analysis(request, self._backend.messages(body), pin_ids=pin_ids)
+        analysis = Analysis(request, self._connection.messages(body), pin_ids=pin_ids)
         _warn_of(analysis.meta.ignored)
         return analysis
 
@@ -145,7 +145,7 @@ class Lens:
         **fields: Any,
     ) -> Activations:
         """The raw vectors. `fields` are `analyze`'s for the input, `interventions`, `lens` and `read_from`."""
-        found = self._backend.activations(
+        found = self._connection.activations(
             self._body(prompt=prompt, sites=sites, read_positions=read_positions, **fields)
         )
         _warn_of(found.meta.ignored)
@@ -155,13 +155,13 @@ class Lens:
         self, prompt: str | None = None, *, site: Site, position: int = -1, k: int = 25, **fields: Any
     ) -> Decomposition:
         """One residual as at most k tokens. `fields` are `analyze`'s for the input, `interventions` and `lens`."""
-        found = self._backend.decompose(self._body(prompt=prompt, site=site, position=position, k=k, **fields))
+        found = self._connection.decompose(self._body(prompt=prompt, site=site, position=position, k=k, **fields))
         _warn_of(found.ignored)
         return found
 
     def direction(self, token: TokenLike, site: Site, *, lens: str | None = None) -> NDArray[np.float32]:
         """`[width]`: the unit vector along which `steer` pushes for this token."""
-        return np.array(self._backend.direction(self._body(token_id=token, site=site, lens=lens)).vector, np.float32)
+        return np.array(self._connection.direction(self._body(token_id=token, site=site, lens=lens)).vector, np.float32)
 
     def decode(self, vectors: Array, site: Site, *, mode: Mode = "jacobian", **fields: Any) -> list[list[TopToken]]:
         """The top tokens of each of `[count, width]` vectors, or of one, read as if it were that site's residual.
@@ -190,14 +190,14 @@ class Lens:
 
     def tokenize(self, text: str | None = None, **fields: Any) -> list[PromptToken]:
         """A text's tokens, with no special tokens added. With `prompt=` or `chat=`, those that `analyze` would read."""
-        return self._backend.tokenize(self._body(text=text, **fields)).tokens
+        return self._connection.tokenize(self._body(text=text, **fields)).tokens
 
     def token_id(self, text: str | bytes) -> int:
         """The id of the token with exactly this text, or these bytes. Most words start with a space."""
         if isinstance(text, bytes):
-            found = self._backend.tokenize(self._body(text="", bytes_base64=base64.b64encode(text).decode()))
+            found = self._connection.tokenize(self._body(text="", bytes_base64=base64.b64encode(text).decode()))
         else:
-            found = self._backend.tokenize(self._body(text=text))
+            found = self._connection.tokenize(self._body(text=text))
         # An older server only splits text, and SentencePiece then puts a space before it.
         pieces = [token.text for token in found.tokens]
         token = found.token or (found.tokens[-1] if pieces in ([text], [" ", text]) else None)
@@ -206,7 +206,7 @@ class Lens:
         return token.id
 
     def close(self) -> None:
-        self._backend.close()
+        self._connection.close()
 
     def _body(self, **fields: Any) -> bytes:
         return body_of(on_the_wire(fields, lambda: self.sites, self.token_id))
@@ -264,9 +264,9 @@ def open(
     return lens
 
 
-def backend_of(lens: Lens) -> Local | Remote:
+def connection_of(lens: Lens) -> Local | Remote:
     """For the rest of lensport, which is not held to the public interface."""
-    return lens._backend
+    return lens._connection
 
 
 def grids_of(lens: Lens, inputs: Iterable[Any], fields: dict[str, Any], abandoned: threading.Event) -> Iterator[Grid]:
@@ -279,7 +279,7 @@ def grids_of(lens: Lens, inputs: Iterable[Any], fields: dict[str, Any], abandone
         with lens.analyze(**fields | fields_of(given, number, known)) as analysis:
             return collect_unless(abandoned, analysis)
 
-    return in_order(ask, enumerate(inputs), backend_of(lens).concurrency, abandoned)
+    return in_order(ask, enumerate(inputs), connection_of(lens).concurrency, abandoned)
 
 
 def _top_and_pins(result: Result, spelled: list[PromptToken]) -> list[TopToken]:

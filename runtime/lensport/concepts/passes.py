@@ -10,7 +10,7 @@ from lensport.backend.buffers import Floats, Ints
 from lensport.bundle.folder import Bundle
 from lensport.engine.engine import Engine
 from lensport.engine.job import Job
-from lensport.engine.request import EngineRequest, ResultChunk
+from lensport.engine.request import EngineRequest, RequestOutput
 
 # Enough short texts to fill a step, and few enough that a request which comes later does not wait long.
 _IN_FLIGHT = 16
@@ -51,7 +51,7 @@ class Passes:
             token_ids=token_ids, columns=self._columns, read_positions=positions, keep_activations=True
         )
 
-    def _run(self, requests: Iterable[EngineRequest]) -> Iterator[ResultChunk]:
+    def _run(self, requests: Iterable[EngineRequest]) -> Iterator[RequestOutput]:
         jobs: deque[Job] = deque()
         try:
             for request in requests:

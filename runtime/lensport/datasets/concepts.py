@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lensport.client.lens import Lens, backend_of
+from lensport.client.lens import Lens, connection_of
 from lensport.client.ranks import Ranks
 from lensport.concepts.file import ConceptEntry
 from lensport.datasets.kept import KeptColumn
@@ -82,7 +82,7 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
         if self.scored:
             concepts = msgspec.to_builtins([entry.concept for entry in self.scored])
             request |= {"concepts": concepts, "concept_sites": self.sites}
-        read = backend_of(lens).ranks(request | tokens.request(), _pin_groups(self))
+        read = connection_of(lens).ranks(request | tokens.request(), _pin_groups(self))
         places = [_place(tokens, position, self.context) for position in tokens.positions]
         ranked, scored = _ranked_rows(self, places, read), _scored_rows(self, places, read)
         return Answer(

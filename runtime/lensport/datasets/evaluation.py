@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.client.batches import in_order
-from lensport.client.lens import Lens, backend_of
+from lensport.client.lens import Lens, connection_of
 from lensport.datasets.items import EvaluationSet, Question, Unscored, key_of, question_of
 from lensport.errors import InvalidRequest
 from lensport.text.vocabulary import is_word
@@ -77,7 +77,7 @@ class Evaluator:
         self.sites = [site for site in lens.sites if all(site in map(site_id, each["blocks"]) for each in listed)]
 
     def evaluate(self, evaluation: EvaluationSet) -> Scores:
-        outcomes = list(in_order(self._score, evaluation.items, backend_of(self._lens).concurrency))
+        outcomes = list(in_order(self._score, evaluation.items, connection_of(self._lens).concurrency))
         scored = {number: outcome for number, outcome in enumerate(outcomes) if not isinstance(outcome, str)}
         passes: dict[str, dict[int, Estimate]] = {}
         against_first, by_site = {}, {}

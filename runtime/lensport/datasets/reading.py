@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from lensport.client.lens import Lens, backend_of
+from lensport.client.lens import Lens, connection_of
 from lensport.datasets.in_flight import results_of
 from lensport.datasets.records import Record, general_name
 from lensport.errors import BadBundle, LensportError
@@ -85,17 +85,17 @@ class Task(Protocol):
 
 def read_here(lens: Lens, task: Task, digest: str | None, records: Iterable[Record]) -> Iterator[Findings]:
     """Each record's findings, in order unless one record holds up the others for long."""
-    backend, reader = backend_of(lens), _Reader(lens, task, digest)
+    connection, reader = connection_of(lens), _Reader(lens, task, digest)
     tokenizers = ThreadPoolExecutor(_TOKENIZERS, "lensport-tokenize")
-    readers = ThreadPoolExecutor(backend.concurrency, "lensport-read")
+    readers = ThreadPoolExecutor(connection.concurrency, "lensport-read")
     try:
         tokenized = results_of(lambda each: tokenizers.submit(reader.tokenize, each), records, most=2 * _TOKENIZERS)
         yield from results_of(
             lambda each: readers.submit(reader.read, each),
             tokenized,
-            most=2 * backend.concurrency,
+            most=2 * connection.concurrency,
             cost=lambda each: each.positions[-1] + 1 if isinstance(each, TokenizedRecord) else 0,
-            budget=backend.tokens_in_flight,
+            budget=connection.tokens_in_flight,
         )
     finally:
         reader.stopped = True
@@ -118,7 +118,7 @@ class _Reader:
             return self._skip(record, "it is a prompt, which has no roles")
         # A transcript is read as it stands: its last turn is closed, and none is opened.
         ending = {} if chat is None else {"add_generation_prompt": False, "continue_final_message": False}
-        found = self._ask(record, partial(backend_of(self._lens).tokenize_input, record.given | ending))
+        found = self._ask(record, partial(connection_of(self._lens).tokenize_input, record.given | ending))
         if isinstance(found, Findings):
             return found
         # A released server names no bundle here, and its answer to the reading still does.
@@ -159,7 +159,7 @@ class _Reader:
             if error.fault != "request":
                 raise
             # An error names no bundle, and another bundle may refuse what this one takes.
-            self._require_digest(self._patiently(backend_of(self._lens).digest))
+            self._require_digest(self._patiently(connection_of(self._lens).digest))
             return self._skip(record, str(error))
 
     def _patiently(self, ask: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from lensport.backend.providers.provider import Provider
 from lensport.engine.job import Job
-from lensport.engine.request import EngineRequest, ResultChunk
+from lensport.engine.request import EngineRequest, RequestOutput
 from lensport.engine.runner import ModelRunner, Outcome
 from lensport.engine.scheduler import Scheduler
 from lensport.engine.sequence import Chunk, Sequence, Status
@@ -90,7 +90,7 @@ class Engine:
         self._wake()
         return job
 
-    def run(self, request: EngineRequest) -> Iterator[ResultChunk]:
+    def run(self, request: EngineRequest) -> Iterator[RequestOutput]:
         return filter(None, self.submit(request).results())
 
     def close(self, reason: LensportError | None = None) -> None:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from lensport.engine.request import EngineRequest, FinishReason, ResultChunk
+from lensport.engine.request import EngineRequest, FinishReason, RequestOutput
 from lensport.engine.sequence import Reader
 from lensport.errors import LensportError
 
@@ -29,7 +29,7 @@ class Job:
         self._last_progress = time.monotonic()
         self._longest_pause = 0.0
         self._changed = threading.Condition()
-        self._queue: deque[ResultChunk] = deque()
+        self._queue: deque[RequestOutput] = deque()
         self._queued_bytes = 0
         self._error: LensportError | None = None
         self._cancelled = False
@@ -73,7 +73,7 @@ class Job:
             self._longest_pause = max(self._longest_pause, now - self._last_progress)
         self._last_progress = now
 
-    def put(self, chunk: ResultChunk) -> None:
+    def put(self, chunk: RequestOutput) -> None:
         with self._changed:
             if self.ended:
                 return
@@ -101,7 +101,7 @@ class Job:
         self._cancelled = True
         self._wake_engine()
 
-    def results(self, patience: float | None = None) -> Iterator[ResultChunk | None]:
+    def results(self, patience: float | None = None) -> Iterator[RequestOutput | None]:
         """Yields None after each `patience` seconds of silence, and raises the job's error if it fails."""
         try:
             while True:

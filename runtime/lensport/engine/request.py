@@ -84,7 +84,7 @@ def all_columns(sites: int) -> list[Column]:
 
 
 @dataclass(frozen=True, slots=True)
-class ResultChunk:
+class RequestOutput:
     """Consecutive positions from `first`. The reading has a row for each position of `read`, then each column."""
 
     first: int

@@ -13,9 +13,9 @@ from lensport.backend.buffers import Floats, Ints
 from lensport.backend.decoders.decoder import SequenceInput
 from lensport.backend.projection import ProjectionRequest
 from lensport.backend.readouts.readout import Query, Reading
-from lensport.backend.sampling import Draw
+from lensport.backend.sampling import SamplingParams
 from lensport.bundle.folder import Bundle
-from lensport.engine.request import FinishReason, ResultChunk
+from lensport.engine.request import FinishReason, RequestOutput
 from lensport.engine.scoring import HostResiduals
 from lensport.engine.sequence import Chunk, ChunkResult, Sequence
 from lensport.engine.slots import Clear, SlotOperation
@@ -70,42 +70,42 @@ class ModelRunner:
 
         If it raises, the chunks' slots may have moved on, and must be cleared: recurrent state can't be stepped twice.
         """
-        activations, states = self._decode(chunks)
-        self._project(activations, states)
-        rows = [activations.rows(state.sequence.request.columns, state.tokens) for state in states]
+        activations, chunk_states = self._decode(chunks)
+        self._project(activations, chunk_states)
+        rows = [activations.rows(state.sequence.request.columns, state.tokens) for state in chunk_states]
         queries: list[Query] = []
-        for state, own in zip(states, rows, strict=True):
+        for state, own in zip(chunk_states, rows, strict=True):
             self._ask(state, own, activations, queries)
         readings = self.backend.readout.read(activations.vectors, queries)
-        for state, own in zip(states, rows, strict=True):
+        for state, own in zip(chunk_states, rows, strict=True):
             self._download(activations, state, own)
-        self._score(activations, states)
-        return [self._outcome(state, readings) for state in states]
+        self._score(activations, chunk_states)
+        return [self._outcome(state, readings) for state in chunk_states]
 
     def _decode(self, chunks: list[Chunk]) -> tuple[StepActivations, list[_ChunkState]]:
-        feeds: list[SequenceInput] = []
+        seqs: list[SequenceInput] = []
         firsts = []
         for chunk in chunks:
             sequence, start = chunk.sequence, chunk.sequence.computed
             token_ids, (own, *twins) = sequence.token_ids[start : start + chunk.length], sequence.slots
-            firsts.append(len(feeds))
-            feeds.append(SequenceInput(own, start, token_ids, sequence.max_length, sequence.request.edits))
-            feeds += [SequenceInput(twin, start, token_ids, sequence.max_length) for twin in twins]
+            firsts.append(len(seqs))
+            seqs.append(SequenceInput(own, start, token_ids, sequence.max_length, sequence.request.edits))
+            seqs += [SequenceInput(twin, start, token_ids, sequence.max_length) for twin in twins]
         project = any(column.lens is not None for chunk in chunks for column in chunk.sequence.request.columns)
-        activations, states = self.backend.decoder.run(feeds, project=project), []
+        activations, chunk_states = self.backend.decoder.run(seqs, project=project), []
         for chunk, first in zip(chunks, firsts, strict=True):
-            sequence, end = chunk.sequence, feeds[first].end
+            sequence, end = chunk.sequence, seqs[first].end
             for slot in sequence.slots if chunk.checkpoint else ():
                 self.backend.decoder.checkpoint(slot)
             read = sequence.request.positions_read(sequence.delivered, end)
             shift = activations.offsets[first] - sequence.computed
-            states.append(_ChunkState(sequence, end, read, read + shift, end - 1 + shift))
-        return activations, states
+            chunk_states.append(_ChunkState(sequence, end, read, read + shift, end - 1 + shift))
+        return activations, chunk_states
 
-    def _project(self, activations: StepActivations, states: list[_ChunkState]) -> None:
+    def _project(self, activations: StepActivations, chunk_states: list[_ChunkState]) -> None:
         sites: dict[int, set[int]] = defaultdict(set)
         tokens: dict[int, list[int]] = defaultdict(list)
-        for state in (state for state in states if len(state.read)):
+        for state in (state for state in chunk_states if len(state.read)):
             columns = state.sequence.request.columns
             for lens in {column.lens for column in columns if column.lens is not None}:
                 sites[lens] |= {column.site for column in columns if column.lens == lens}
@@ -129,9 +129,11 @@ class ModelRunner:
             state.next_row = rows.size - len(request.columns) + request.columns.index(self._model_output)
             return
         index = state.end - len(request.token_ids)
-        draw = None if greedy else Draw(request.temperature, request.seed, index, request.top_p)
+        sampling = None if greedy else SamplingParams(request.temperature, request.seed, index, request.top_p)
         state.next_token = len(queries)
-        queries.append(Query(activations.rows([self._model_output], np.array([state.last_token]))[0], 1, draw=draw))
+        queries.append(
+            Query(activations.rows([self._model_output], np.array([state.last_token]))[0], 1, sampling=sampling)
+        )
 
     def _download(self, activations: StepActivations, state: _ChunkState, rows: Ints) -> None:
         request = state.sequence.request
@@ -142,8 +144,10 @@ class ModelRunner:
             residuals = self._vectors(activations, probed)
             state.probes = np.einsum("tsw,pw->tsp", residuals, request.probes, dtype=np.float64)
 
-    def _score(self, activations: StepActivations, states: list[_ChunkState]) -> None:
-        scored = [(state, scorer) for state in states if len(state.read) and (scorer := state.sequence.request.scorer)]
+    def _score(self, activations: StepActivations, chunk_states: list[_ChunkState]) -> None:
+        scored = [
+            (state, scorer) for state in chunk_states if len(state.read) and (scorer := state.sequence.request.scorer)
+        ]
         if scored:
             residuals = HostResiduals(self.backend.memory, activations)
             for state, scorer in scored:
@@ -168,14 +172,14 @@ class ModelRunner:
         if end <= start:
             return ChunkResult(end, [])
         token_ids = sequence.token_ids[start:end]
-        outputs = [ResultChunk(start, token_ids, state.read, reading, state.activations, state.probes, state.scores)]
+        outputs = [RequestOutput(start, token_ids, state.read, reading, state.activations, state.probes, state.scores)]
         if ahead is None:
             return ChunkResult(end, outputs)
         next_token = int(ahead.ids[state.next_row, 0])
         reason, read = self._finish_reason(sequence, next_token), sequence.request.positions_read(end, end + 1)
         if reason and not len(read):
             # Nothing is read at the last token, so the decoder need not see it.
-            outputs.append(ResultChunk(end, [next_token], read))
+            outputs.append(RequestOutput(end, [next_token], read))
         return ChunkResult(end, outputs, next_token, reason)
 
     def _finish_reason(self, sequence: Sequence, next_token: int) -> FinishReason | None:
@@ -193,7 +197,7 @@ class ModelRunner:
         return any(stop in tail for stop in request.stop)
 
 
-def run_alone(runner: ModelRunner, chunks: list[Chunk]) -> list[tuple[Sequence, ResultChunk]]:
+def run_alone(runner: ModelRunner, chunks: list[Chunk]) -> list[tuple[Sequence, RequestOutput]]:
     """Run chunks on a schedule of the caller's own, with no scheduler, and raise the first error."""
     outputs = []
     for batch in runner.batches(chunks):

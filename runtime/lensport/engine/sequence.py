@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from lensport.engine.request import EngineRequest, FinishReason, ResultChunk
+from lensport.engine.request import EngineRequest, FinishReason, RequestOutput
 
 _PINS_PER_ROW_COST, _TOP_TOKENS_PER_ROW_COST = 8, 16
 
@@ -30,7 +30,7 @@ class ChunkResult:
     """
 
     computed: int
-    outputs: list[ResultChunk]
+    outputs: list[RequestOutput]
     next_token: int | None = None
     finish_reason: FinishReason | None = None
 

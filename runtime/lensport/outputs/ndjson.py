@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.backend.buffers import Floats, Ints
-from lensport.engine.request import ResultChunk
+from lensport.engine.request import RequestOutput
 from lensport.errors import LensportError
 from lensport.outputs.numbers import Reported, probed, report, scored
 from lensport.service.requests import PreparedRequest
@@ -46,7 +46,7 @@ class LineEncoder:
     def stream(self, prepared: PreparedRequest, events: Iterable[Event]) -> Iterator[bytes]:
         """Each piece is one or more whole lines."""
         for event in events:
-            if isinstance(event, ResultChunk):
+            if isinstance(event, RequestOutput):
                 yield from self._token_lines(prepared, event)
             else:
                 yield HEARTBEAT if event is None else encode(event)
@@ -63,7 +63,7 @@ class LineEncoder:
             ]
         return b"[%b]" % b",".join(b'{"position":%d,%b}' % pair for pair in enumerate(fields))
 
-    def _token_lines(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[bytes]:
+    def _token_lines(self, prepared: PreparedRequest, chunk: RequestOutput) -> Iterator[bytes]:
         request, is_read = prepared.request, set(chunk.read.tolist())
         entries = len(prepared.cells) * (request.top_k + len(request.pinned_ids))
         entries += 0 if chunk.scores is None else chunk.scores[0].size

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import UNSET
 
-from lensport.engine.request import ResultChunk
+from lensport.engine.request import RequestOutput
 from lensport.outputs.numbers import Reported, probed, report, scored
 from lensport.service.requests import PreparedRequest, Tokenization
 from lensport.service.service import Event
@@ -26,7 +26,7 @@ class MessageBuilder:
 
     def stream(self, prepared: PreparedRequest, events: Iterable[Event]) -> Iterator[Meta | Prompt | Token | Done]:
         for event in filter(None, events):
-            if isinstance(event, ResultChunk):
+            if isinstance(event, RequestOutput):
                 yield from self._token_messages(prepared, event)
             else:
                 yield event
@@ -44,7 +44,7 @@ class MessageBuilder:
         tokens = self.tokens(found.encoded.token_ids, found.encoded.messages)
         return Tokenized(tokens, exact, found.bundle_digest, found.encoded.ignored)
 
-    def _token_messages(self, prepared: PreparedRequest, chunk: ResultChunk) -> Iterator[Token]:
+    def _token_messages(self, prepared: PreparedRequest, chunk: RequestOutput) -> Iterator[Token]:
         request, is_read = prepared.request, set(chunk.read.tolist())
         rows = self._rows(report(chunk.reading, slice(None), request.pinned_ids)) if chunk.reading else iter(())
         probes = {} if chunk.probes is None else dict(zip(chunk.read.tolist(), chunk.probes, strict=True))

@@ -29,7 +29,7 @@ Readings = dict[Sequence, list[Reading]]
 
 
 @dataclass(frozen=True, slots=True)
-class Replayed:
+class ReplayResult:
     """Logit errors over their row's standard deviation: the largest, and the worst position's root mean square."""
 
     name: str
@@ -48,7 +48,7 @@ class Replayed:
         return None
 
 
-def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) -> list[Replayed]:
+def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) -> list[ReplayResult]:
     """The case in `slots` slots at once. One result is for its top logits alone, and one with its pins."""
     sequences = [_sequence(bundle, case, slot) for slot in range(slots)]
     readings, failure = _read(runner, case, sequences, _schedule(sequences))
@@ -60,7 +60,7 @@ def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) ->
     return results
 
 
-def replay_whole(runner: ModelRunner, bundle: Bundle, case: GoldenCase) -> Replayed:
+def replay_whole(runner: ModelRunner, bundle: Bundle, case: GoldenCase) -> ReplayResult:
     """The case as one chunk, since a GPU has other kernels for a long chunk than for a short one."""
     sequence = _sequence(bundle, case, 0)
     readings, failure = _read(runner, case, [sequence], [[Chunk(sequence, sequence.pending)]])
@@ -120,7 +120,7 @@ def _read(
     return readings, None
 
 
-def _compared(name: str, bundle: Bundle, case: GoldenCase, readings: Readings, failure: str | None) -> Replayed:
+def _compared(name: str, bundle: Bundle, case: GoldenCase, readings: Readings, failure: str | None) -> ReplayResult:
     columns = all_columns(len(bundle.sites))
     errors = [
         error
@@ -129,7 +129,7 @@ def _compared(name: str, bundle: Bundle, case: GoldenCase, readings: Readings, f
     ]
     largest = max((float(error.max()) for error in errors), default=np.inf)
     rms = max((float(np.sqrt(np.mean(error**2))) for error in errors), default=np.inf)
-    return Replayed(name, largest, rms, failure)
+    return ReplayResult(name, largest, rms, failure)
 
 
 def _leave_traces(runner: ModelRunner, case: GoldenCase, slots: int) -> None:

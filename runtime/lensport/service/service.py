@@ -13,7 +13,7 @@ from lensport.concepts.directions import Directions
 from lensport.concepts.passes import Passes
 from lensport.engine.engine import Engine
 from lensport.engine.job import Job
-from lensport.engine.request import ResultChunk
+from lensport.engine.request import RequestOutput
 from lensport.engine.runner import ModelRunner
 from lensport.engine.scheduler import SPARE_SLOTS
 from lensport.service.concepts import submit_scored
@@ -23,7 +23,7 @@ from lensport.service.startup import VerifiedBackend, load_verified
 from lensport_schemas.messages import PROTOCOL, Done, Meta, NamedToken
 
 # None stands for a stretch of silence.
-Event = Meta | ResultChunk | Done | None
+Event = Meta | RequestOutput | Done | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,7 +33,7 @@ class Edit:
 
 @dataclass(frozen=True, slots=True)
 class SequenceInput:
-    """Tokens for one cache slot, from position `start`. A feed whose edits need a twin is followed by it."""
+    """Tokens for one cache slot, from position `start`. A seq whose edits need a twin is followed by it."""
 
     slot: int
     start: int
@@ -57,8 +57,8 @@ class Decoder(Protocol):
     def batch_key(self, slot: int, start: int, length: int) -> Hashable:
         """Inputs may share a run only if their keys are equal."""
 
-    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
-        """`project` says that a projection will be asked for. After a failure the feeds' slots must be released."""
+    def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        """`project` says that a projection will be asked for. After a failure the seqs' slots must be released."""
 
     def release(self, slot: int) -> None:
         """Forget the slot's sequence."""
@@ -96,19 +96,19 @@ class DecoderShape:
         return cls(len(bundle.sites), bundle.width, bundle.manifest.lensport.edit_rows)
 
 
-def edit_inputs(feeds: Sequence[SequenceInput], shape: DecoderShape) -> dict[str, NDArray[Any]]:
-    """`edit_vectors`, `edit_index` `[rounds, sites, tokens]` and `edit_twins` `[tokens]`, over all the feeds."""
+def edit_inputs(seqs: Sequence[SequenceInput], shape: DecoderShape) -> dict[str, NDArray[Any]]:
+    """`edit_vectors`, `edit_index` `[rounds, sites, tokens]` and `edit_twins` `[tokens]`, over all the seqs."""
     sites, width, rows = shape.sites, shape.width, shape.edit_rows
-    counts = Counter((feed.slot, edit.site) for feed in feeds for edit in feed.edits)
-    tokens = sum(len(feed.token_ids) for feed in feeds)
+    counts = Counter((seq.slot, edit.site) for seq in seqs for edit in seq.edits)
+    tokens = sum(len(seq.token_ids) for seq in seqs)
     index = np.zeros((max(counts.values(), default=0), sites, tokens), np.int64)
     twins = np.arange(tokens, dtype=np.int64)
     vectors = [np.zeros((rows, width), np.float32)]
     offset = 0
-    for feed in feeds:
-        own, rounds = slice(offset, offset + len(feed.token_ids)), Counter[int]()
-        positions = np.arange(feed.start, feed.end)
-        for edit in feed.edits:
+    for seq in seqs:
+        own, rounds = slice(offset, offset + len(seq.token_ids)), Counter[int]()
+        positions = np.arange(seq.start, seq.end)
+        for edit in seq.edits:
             where = positions > 0 if edit.positions is None else np.isin(positions, edit.positions)
             copies = np.zeros((1 if edit.constants is None else where.sum(), rows, width), np.float32)
             copies[:, : len(edit.vectors)] = edit.vectors
@@ -117,7 +117,7 @@ def edit_inputs(feeds: Sequence[SequenceInput], shape: DecoderShape) -> dict[str
             index[rounds[edit.site], edit.site, own][where] = len(vectors) + np.arange(len(copies))
             vectors.extend(copies)
             rounds[edit.site] += 1
-        if any(edit.needs_twin for edit in feed.edits):
-            twins[own] += len(feed.token_ids)
+        if any(edit.needs_twin for edit in seq.edits):
+            twins[own] += len(seq.token_ids)
         offset = own.stop
     return {"edit_vectors": np.stack(vectors), "edit_index": index, "edit_twins": twins}

@@ -16,7 +16,7 @@ from lensport.backend.buffers import FLOAT, Buffer, power_of_two
 from lensport.backend.decoders.decoder import DecoderShape, SequenceInput, edit_inputs
 from lensport.backend.decoders.slot_cache import SlotCache
 from lensport.backend.memory import Memory
-from lensport.backend.session import Call, Inputs, Replay, Session
+from lensport.backend.session import Call, CapturedRun, Inputs, Session
 from lensport.backend.staging import Staging
 
 Arrays = dict[str, NDArray[Any]]
@@ -39,7 +39,7 @@ class FusedDecoder:
         # Binding every state takes longer than a thin model's whole step.
         self._call_over = lru_cache(_KEPT_BINDINGS)(lambda slots: session.call().bind(*cache.bindings(slots)))
         # By the number of slots, and the rounds of edits.
-        self._replays: dict[tuple[int, int], Replay] = {}
+        self._captured: dict[tuple[int, int], CapturedRun] = {}
 
     def capture(self, rounds: Sequence[int]) -> list[StepActivations]:
         """Capture the steps of one token for each slot, with each of these numbers of edits at a site.
@@ -48,28 +48,28 @@ class FusedDecoder:
         """
         sizes = sorted({self._bucket_of(slot) for slot in range(self.cache.size.slots)})
         longest = np.array(self.cache.size.capacity, np.int32)
-        steps = [StepActivations(self._vectors, self._shape.sites, size, [], replayed=True) for size in sizes]
+        steps = [StepActivations(self._vectors, self._shape.sites, size, [], captured=True) for size in sizes]
         for step in steps:
             states, next_states = self.cache.bindings(range(step.tokens))
             for count in rounds:
                 staged = self._upload_step([], edit_inputs([], self._shape), step.tokens, count)
                 inputs: Inputs = {**states, **staged, "edit_vectors": self._edit_table, "longest": longest}
-                self._replays[step.tokens, count] = self._session.capture(inputs, next_states | _residuals(step))
+                self._captured[step.tokens, count] = self._session.capture(inputs, next_states | _residuals(step))
         return steps
 
     def batch_key(self, slot: int, start: int, length: int) -> Hashable:
         return None
 
-    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
-        for feed in feeds:
-            self.cache.lengths[feed.slot] = feed.end
-        edits = edit_inputs(feeds, self._shape)
-        if all(len(feed.token_ids) == 1 for feed in feeds) and len(edits["edit_vectors"]) <= _CAPTURED_EDITS:
-            size, rounds = self._bucket_of(max(feed.slot for feed in feeds)), len(edits["edit_index"])
+    def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        for seq in seqs:
+            self.cache.lengths[seq.slot] = seq.end
+        edits = edit_inputs(seqs, self._shape)
+        if all(len(seq.token_ids) == 1 for seq in seqs) and len(edits["edit_vectors"]) <= _CAPTURED_EDITS:
+            size, rounds = self._bucket_of(max(seq.slot for seq in seqs)), len(edits["edit_index"])
             rounds = rounds and power_of_two(rounds)
-            if (size, rounds) in self._replays:
-                return self._replay(feeds, edits, size, rounds)
-        return self._run_packed(feeds, edits)
+            if (size, rounds) in self._captured:
+                return self._run_captured(seqs, edits, size, rounds)
+        return self._run_packed(seqs, edits)
 
     def release(self, slot: int) -> None:
         self.cache.clear(slot)
@@ -80,25 +80,25 @@ class FusedDecoder:
     def reuse(self, source: int, target: int, length: int) -> None:
         self.cache.reuse(source, target, length)
 
-    def _run_packed(self, feeds: Sequence[SequenceInput], edits: Arrays) -> StepActivations:
-        slots = range(min(feed.slot for feed in feeds), max(feed.slot for feed in feeds) + 1)
-        counts = np.array([len(feed.token_ids) for feed in feeds])
+    def _run_packed(self, seqs: Sequence[SequenceInput], edits: Arrays) -> StepActivations:
+        slots = range(min(seq.slot for seq in seqs), max(seq.slot for seq in seqs) + 1)
+        counts = np.array([len(seq.token_ids) for seq in seqs])
         offsets, tokens, longest = counts.cumsum() - counts, int(counts.sum()), int(counts.max())
         within = np.arange(tokens) - np.repeat(offsets, counts)
-        packing = np.repeat([(feed.slot - slots.start) * longest for feed in feeds], counts) + within
+        packing = np.repeat([(seq.slot - slots.start) * longest for seq in seqs], counts) + within
         padding = np.zeros(len(slots) * longest, np.int64)
         padding[packing] = np.arange(tokens)
         arrays = {
-            "token_ids": np.array([i for feed in feeds for i in feed.token_ids], np.int64)[:, None],
-            "positions": (np.repeat([feed.start for feed in feeds], counts) + within)[:, None],
+            "token_ids": np.array([i for seq in seqs for i in seq.token_ids], np.int64)[:, None],
+            "positions": (np.repeat([seq.start for seq in seqs], counts) + within)[:, None],
             "packing": packing,
             "padding": padding.reshape(len(slots), longest),
-            **self._slot_inputs(feeds, slots),
+            **self._slot_inputs(seqs, slots),
             **edits,
             "edit_index": edits["edit_index"][..., None],
         }
         if self.recurrent:
-            places = np.repeat([arrays["slot_offsets"][feed.slot - slots.start] for feed in feeds], counts) + within
+            places = np.repeat([arrays["slot_offsets"][seq.slot - slots.start] for seq in seqs], counts) + within
             arrays |= {"token_order": places, "slot_order": np.zeros(len(arrays["real_tokens"]), np.int64)}
             arrays["slot_order"][places] = np.arange(tokens)
         bound = np.array(self.cache.lengths.max(), np.int32)
@@ -108,21 +108,21 @@ class FusedDecoder:
         call.bind(inputs, _residuals(activations)).run()
         return activations
 
-    def _replay(self, feeds: Sequence[SequenceInput], edits: Arrays, size: int, rounds: int) -> StepActivations:
+    def _run_captured(self, seqs: Sequence[SequenceInput], edits: Arrays, size: int, rounds: int) -> StepActivations:
         table = edits["edit_vectors"]
         if rounds and not np.array_equal(table, self._written_edits):
             self._memory.write(self._edit_table.rows(0, len(table)), table)
             self._written_edits = table
-        self._upload_step(feeds, edits, size, rounds)
-        self._replays[size, rounds]()
-        return StepActivations(self._vectors, self._shape.sites, size, [feed.slot for feed in feeds], replayed=True)
+        self._upload_step(seqs, edits, size, rounds)
+        self._captured[size, rounds]()
+        return StepActivations(self._vectors, self._shape.sites, size, [seq.slot for seq in seqs], captured=True)
 
-    def _upload_step(self, feeds: Sequence[SequenceInput], edits: Arrays, size: int, rounds: int) -> dict[str, Buffer]:
+    def _upload_step(self, seqs: Sequence[SequenceInput], edits: Arrays, size: int, rounds: int) -> dict[str, Buffer]:
         """Spare rounds and idle slots get edit 0, which changes nothing."""
-        slots, in_order = np.array([feed.slot for feed in feeds], np.int64), np.arange(size)
+        slots, in_order = np.array([seq.slot for seq in seqs], np.int64), np.arange(size)
         token_ids, positions = np.zeros((2, size, 1), np.int64)
-        token_ids[slots, 0] = [feed.token_ids[0] for feed in feeds]
-        positions[slots, 0] = [feed.start for feed in feeds]
+        token_ids[slots, 0] = [seq.token_ids[0] for seq in seqs]
+        positions[slots, 0] = [seq.start for seq in seqs]
         index, twins = np.zeros((rounds, self._shape.sites, size), np.int64), np.arange(size)
         index[: len(edits["edit_index"]), :, slots] = edits["edit_index"]
         twins[slots] = slots[edits["edit_twins"]]
@@ -133,17 +133,17 @@ class FusedDecoder:
             "padding": in_order[:, None],
             "edit_index": index[..., None],
             "edit_twins": twins,
-            **self._slot_inputs(feeds, range(size)),
+            **self._slot_inputs(seqs, range(size)),
         }
         if self.recurrent:
             arrays |= {"token_order": in_order, "slot_order": in_order}
         return self._step_inputs.upload(arrays)
 
-    def _slot_inputs(self, feeds: Sequence[SequenceInput], slots: range) -> Arrays:
+    def _slot_inputs(self, seqs: Sequence[SequenceInput], slots: range) -> Arrays:
         """A slot with a count of 0 is idle, and its state stays as it is. Recurrent layers give it one filler token."""
         counts = np.zeros(len(slots), np.int32)
-        for feed in feeds:
-            counts[feed.slot - slots.start] = len(feed.token_ids)
+        for seq in seqs:
+            counts[seq.slot - slots.start] = len(seq.token_ids)
         arrays = {"counts": counts, "last_positions": np.maximum(self.cache.lengths[slots.start : slots.stop] - 1, 0)}
         if self.recurrent:
             filled, busy = np.maximum(counts, 1), (counts > 0)[:, None, None]

@@ -26,14 +26,14 @@ class PortableDecoder:
         """A prompt's chunk runs alone. Steps are padded to their longest, so those share a run that are within 4x."""
         return ("chunk", slot) if length > 1 else ("step", (1 + (start // _SHORT).bit_length()) // 2)
 
-    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
-        batch, length, sites = len(feeds), len(feeds[0].token_ids), self._shape.sites
-        ends, max_lengths = [feed.end for feed in feeds], [feed.max_length for feed in feeds]
-        cache = self.cache.gather([feed.slot for feed in feeds], max(ends), max(max_lengths))
-        edits = edit_inputs(feeds, self._shape)
+    def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        batch, length, sites = len(seqs), len(seqs[0].token_ids), self._shape.sites
+        ends, max_lengths = [seq.end for seq in seqs], [seq.max_length for seq in seqs]
+        cache = self.cache.gather([seq.slot for seq in seqs], max(ends), max(max_lengths))
+        edits = edit_inputs(seqs, self._shape)
         inputs = {
-            "token_ids": np.array([feed.token_ids for feed in feeds], np.int64),
-            "positions": np.array([[feed.start] for feed in feeds], np.int64) + np.arange(length),
+            "token_ids": np.array([seq.token_ids for seq in seqs], np.int64),
+            "positions": np.array([[seq.start] for seq in seqs], np.int64) + np.arange(length),
             "project": np.array(project),
             "edit_vectors": edits["edit_vectors"],
             "edit_index": edits["edit_index"].reshape(len(edits["edit_index"]), sites, batch, length),
@@ -49,7 +49,7 @@ class PortableDecoder:
         # Each buffer is both input and output, so the graph updates it in place.
         outputs |= {state.output: cache.buffers[state.input] for state in self._states}
         self._session.call().bind({**inputs, **cache.buffers}, outputs).run()
-        self.cache.lengths |= {feed.slot: feed.end for feed in feeds}
+        self.cache.lengths |= {seq.slot: seq.end for seq in seqs}
         return activations
 
     def release(self, slot: int) -> None:

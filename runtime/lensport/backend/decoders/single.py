@@ -58,17 +58,17 @@ class SingleDecoder:
         """The sequences of a step run in turn, and still share its readout."""
         return None
 
-    def run(self, feeds: Sequence[SequenceInput], *, project: bool) -> StepActivations:
-        counts = np.array([len(feed.token_ids) for feed in feeds])
+    def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        counts = np.array([len(seq.token_ids) for seq in seqs])
         offsets = (counts.cumsum() - counts).tolist()
         activations = StepActivations(self._vectors, self._shape.sites, int(counts.sum()), offsets)
         residuals = host_view(activations.residuals)
         # Backwards, since a twin follows the sequence that needs its residuals.
-        for feed, offset in reversed(list(zip(feeds, offsets, strict=True))):
-            count, has_twin = len(feed.token_ids), any(edit.needs_twin for edit in feed.edits)
+        for seq, offset in reversed(list(zip(seqs, offsets, strict=True))):
+            count, has_twin = len(seq.token_ids), any(edit.needs_twin for edit in seq.edits)
             own, twin = residuals[:, offset : offset + count], residuals[:, offset + count : offset + 2 * count]
             for part in equal_parts(count, self._sessions.longest_run):
-                run = replace(feed, start=feed.start + part.start, token_ids=feed.token_ids[part])
+                run = replace(seq, start=seq.start + part.start, token_ids=seq.token_ids[part])
                 own[:, part] = self._run_one(run, twin[:, part] if has_twin else None)
         return activations
 
@@ -84,22 +84,22 @@ class SingleDecoder:
             attention = self._resized(cache, length, cache.capacity)
             self._caches[target] = _Cache(attention, cache.checkpoint, cache.capacity, length, cache.checkpoint)
 
-    def _run_one(self, feed: SequenceInput, twin: Floats | None) -> Floats:
+    def _run_one(self, seq: SequenceInput, twin: Floats | None) -> Floats:
         """The residuals, and those of the twin, are `[sites, tokens, width]`."""
-        cache = self._cache_for(feed)
+        cache = self._cache_for(seq)
         inputs = {
-            "token_ids": np.array(feed.token_ids, np.int64)[:, None],
-            "positions": np.arange(feed.start, feed.end)[:, None],
-            "last_positions": np.array([feed.end - 1], np.int32),
-            "longest": np.array(feed.end, np.int32),
+            "token_ids": np.array(seq.token_ids, np.int64)[:, None],
+            "positions": np.arange(seq.start, seq.end)[:, None],
+            "last_positions": np.array([seq.end - 1], np.int32),
+            "longest": np.array(seq.end, np.int32),
             **cache.attention,
             **cache.recurrent,
         }
         session = self._sessions.plain
-        if feed.edits:
-            edits, session = edit_inputs([feed], self._shape), self._sessions.editing
+        if seq.edits:
+            edits, session = edit_inputs([seq], self._shape), self._sessions.editing
             if twin is None:
-                twin = np.zeros((self._shape.sites, len(feed.token_ids), self._shape.width), np.float32)
+                twin = np.zeros((self._shape.sites, len(seq.token_ids), self._shape.width), np.float32)
             inputs |= {
                 "edit_vectors": edits["edit_vectors"],
                 "edit_index": edits["edit_index"][..., None],
@@ -108,19 +108,19 @@ class SingleDecoder:
         next_states = {state.output: cache.attention.get(state.input) for state in self._states}
         found = session.run(inputs, ["residuals"], next_states)
         cache.recurrent = {state.input: found[state.output] for state in self._states if state.input in cache.recurrent}
-        cache.length = feed.end
+        cache.length = seq.end
         residuals: Floats = found["residuals"][:, :, 0]
         return residuals
 
-    def _cache_for(self, feed: SequenceInput) -> _Cache:
-        capacity = round_up(min(math.ceil(_GROWTH * feed.end), feed.max_length), _CAPACITY_MULTIPLE)
-        cache = self._caches.get(feed.slot)
+    def _cache_for(self, seq: SequenceInput) -> _Cache:
+        capacity = round_up(min(math.ceil(_GROWTH * seq.end), seq.max_length), _CAPACITY_MULTIPLE)
+        cache = self._caches.get(seq.slot)
         if cache is None:
-            cache = self._caches[feed.slot] = _Cache({}, {}, capacity)
+            cache = self._caches[seq.slot] = _Cache({}, {}, capacity)
             for state in self._states:
                 zeros = self._upload(np.zeros(shape_of(state, 1, capacity), np.float32))
                 (cache.attention if "length" in state.shape else cache.recurrent)[state.input] = zeros
-        elif feed.end > cache.capacity:
+        elif seq.end > cache.capacity:
             cache.attention, cache.capacity = self._resized(cache, cache.length, capacity), capacity
         return cache
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from lensport.backend.buffers import Buffer
 from lensport.backend.providers.provider import ProviderUnavailable
-from lensport.backend.session import Call, Replay
+from lensport.backend.session import Call, CapturedRun
 from lensport.errors import LensportError, first_line
 
 # ONNX Runtime's pool doubles as it grows, which weights and caches can't afford.
@@ -117,7 +117,7 @@ class CudaRuntime:
         """CUDA keeps a failure, such as running out of memory, for the next kernel launch to find and report."""
         self._library.cudaGetLastError()
 
-    def record(self, call: Call) -> Replay:
+    def record(self, call: Call) -> CapturedRun:
         """Capture a call as a CUDA graph, whose replay returns without waiting for it.
 
         The graph's working memory stays in its session's pool, which never shrinks. Other runs may use that memory in

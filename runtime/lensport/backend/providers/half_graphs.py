@@ -22,7 +22,7 @@ from lensport.backend.providers.provider import Provider
 from lensport.backend.readouts.check import require_agreement
 from lensport.backend.readouts.half import HalfReadout, HalfSessions
 from lensport.backend.readouts.readout import JointQuery, Query
-from lensport.backend.sampling import Draw
+from lensport.backend.sampling import SamplingParams
 from lensport.backend.session import Session
 from lensport.bundle import layout
 
@@ -84,7 +84,7 @@ class HalfPath:
         every_site = np.array(self._graphs.bundle.lenses[0].sites[:-1], np.int64)
         self._graphs.projector.project(largest, [ProjectionRequest(0, every_site, np.arange(largest.tokens))])
         rows = np.zeros(self.readout.max_rows, np.int64)
-        draws = [Query(rows[:1], 1, draw=Draw(temperature=1.0, seed=0, index=0))] * self.size.slots
+        draws = [Query(rows[:1], 1, sampling=SamplingParams(temperature=1.0, seed=0, index=0))] * self.size.slots
         self.readout.read(largest.vectors, draws)
         for pins, top_k in itertools.product((_MOST_PINS, 8, 4, 0), (_LARGEST_K, 8)):
             query = Query(rows, top_k, pinned_ids=(0,) * pins)
@@ -129,11 +129,11 @@ class HalfPath:
             counts[slot] = min(size.chunk, size.context, tokens - sum(counts) + 1)
         nothing = Edit(0, np.zeros((shape.edit_rows, shape.width), np.float32), None, needs_twin=False)
         edits = tuple(replace(nothing, site=site) for site in range(shape.sites)) * 2
-        feeds = [
+        seqs = [
             SequenceInput(slot, size.context - count, [0] * count, size.context, () if slot else edits)
             for slot, count in enumerate(counts)
         ]
-        activations = self._decoder.run(feeds, project=True)
-        for feed in feeds:
-            self._decoder.release(feed.slot)
+        activations = self._decoder.run(seqs, project=True)
+        for seq in seqs:
+            self._decoder.release(seq.slot)
         return activations

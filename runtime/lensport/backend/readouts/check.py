@@ -12,7 +12,7 @@ from lensport.backend.memory import HostMemory, Memory
 from lensport.backend.readouts.dense import DenseReadout
 from lensport.backend.readouts.half import HalfReadout
 from lensport.backend.readouts.readout import Query, Reading
-from lensport.backend.sampling import Draw, uniform_table
+from lensport.backend.sampling import SamplingParams, uniform_table
 from lensport.bundle.folder import Bundle
 from lensport.errors import LensportError
 
@@ -28,17 +28,17 @@ def require_agreement(
 
     The rows are written to the start of `vectors`, which is the buffer that the readout was captured over.
     """
-    states = np.random.default_rng(0).standard_normal((2 * _ROWS, bundle.width), np.float32)
-    memory.write(vectors.rows(0, len(states)), states)
-    on_host = HostMemory().upload(states)
+    residuals = np.random.default_rng(0).standard_normal((2 * _ROWS, bundle.width), np.float32)
+    memory.write(vectors.rows(0, len(residuals)), residuals)
+    on_host = HostMemory().upload(residuals)
     pins = tuple(bundle.golden.cases[0].pinned_token_ids)
     table = uniform_table(bundle.manifest.lensport.text.embedding_rows)
     for index, rows in enumerate(np.arange(2 * _ROWS).reshape(2, -1)):
         logits = dense.logits(on_host, rows)
         real = logits[:, np.isfinite(logits[0])]
         slack = _TOLERANCE * real.std(1, keepdims=True) + 1e-5 * np.abs(real).max(1, keepdims=True)
-        draws = [Draw(0.5 * (1 + row), row, index) for row in range(_DRAWS)]
-        sampling = [Query(rows[row : row + 1], 1, draw=draw) for row, draw in enumerate(draws)]
+        draws = [SamplingParams(0.5 * (1 + row), row, index) for row in range(_DRAWS)]
+        sampling = [Query(rows[row : row + 1], 1, sampling=draw) for row, draw in enumerate(draws)]
         plain = Query(rows, _TOP_K)
         for query in (plain, replace(plain, words_only=True), replace(plain, pinned_ids=pins, normalize=True)):
             ours, *sampled = readout.read(vectors, [query, *sampling])
@@ -73,7 +73,7 @@ def _compare(ours: Reading, theirs: Reading, query: Query, logits: Floats, slack
     return checks
 
 
-def _is_sample(token_id: int, logits: Floats, draw: Draw, table: np.ndarray, slack: float) -> bool:
+def _is_sample(token_id: int, logits: Floats, draw: SamplingParams, table: np.ndarray, slack: float) -> bool:
     uniform = sum(table[offset : offset + len(logits)] for offset in draw.offsets()) % 1
     perturbed = logits - draw.temperature * np.log(-np.log(uniform))
     return 0 <= token_id < len(logits) and bool(perturbed[token_id] >= perturbed.max() - slack)

@@ -24,7 +24,7 @@ from lensport.backend.readouts.readout import (
     read_in_groups,
     top_only,
 )
-from lensport.backend.sampling import Draw, uniform_table
+from lensport.backend.sampling import SamplingParams, uniform_table
 from lensport.backend.session import Inputs, Outputs, Session
 from lensport.backend.staging import Spec, Staging
 from lensport.bundle.folder import Bundle
@@ -86,7 +86,7 @@ class HalfReadout:
             most = min(max_rows, self.rows_at_once(JointQuery.of([query])))
             for rows in sorted({_bucket(count) for count in range(1, most + 1)}):
                 self._capture(vectors, [replace(query, rows=np.zeros(rows, np.int64))], precise=pins > 0)
-        sample = Query(np.zeros(1, np.int64), 1, draw=Draw(temperature=1.0, seed=0, index=0))
+        sample = Query(np.zeros(1, np.int64), 1, sampling=SamplingParams(temperature=1.0, seed=0, index=0))
         for draws in sorted({power_of_two(count) for count in range(1, self._max_draws + 1)}):
             self._capture(vectors, [sample] * min(draws, self.max_rows), precise=False)
 

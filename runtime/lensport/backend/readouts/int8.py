@@ -38,7 +38,7 @@ class Int8Readout:
 
     def _can_screen(self, query: Query) -> bool:
         small = 0 < query.top_k <= _LARGEST_K and _candidates(query.top_k) * SCREEN_GROUP <= self._vocabulary
-        return small and not query.pinned_ids and query.draw is None and (self._normalizes or not query.normalize)
+        return small and not query.pinned_ids and query.sampling is None and (self._normalizes or not query.normalize)
 
     def _screened(self, vectors: Buffer, joint: JointQuery, normalize: bool) -> Reading:
         """A few doubtful rows get a second screen with more candidates, which is cheaper than the dense product."""

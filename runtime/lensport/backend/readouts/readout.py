@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.backend.buffers import Buffer, Floats, Ints
-from lensport.backend.sampling import Draw
+from lensport.backend.sampling import SamplingParams
 
 Key = TypeVar("Key")
 UNRANKED = np.iinfo(np.int64).max
@@ -27,12 +27,12 @@ class Query:
     words_only: bool = False
     pinned_ids: tuple[int, ...] = ()
     normalize: bool = False
-    draw: Draw | None = None
+    sampling: SamplingParams | None = None
     pin_groups: tuple[int, ...] = ()
 
     @property
     def needs_all_logits(self) -> bool:
-        return bool(self.pinned_ids) or self.normalize or (self.draw is not None and self.draw.top_p < 1)
+        return bool(self.pinned_ids) or self.normalize or (self.sampling is not None and self.sampling.top_p < 1)
 
     @property
     def pin_class(self) -> int:
@@ -84,7 +84,7 @@ class JointQuery:
     pinned_ids: Ints  # [rows, pins]
     pin_groups: Ints  # [rows, pins]
     top_k: int
-    draws: dict[int, Draw]  # by row
+    draws: dict[int, SamplingParams]  # by row
 
     @classmethod
     def of(cls, queries: Sequence[Query]) -> "JointQuery":
@@ -101,7 +101,7 @@ class JointQuery:
             pinned_ids=np.repeat(pins, counts, axis=0),
             pin_groups=np.repeat(groups, counts, axis=0),
             top_k=max(query.top_k for query in queries),
-            draws={end - 1: query.draw for end, query in zip(ends, queries, strict=True) if query.draw},
+            draws={end - 1: query.sampling for end, query in zip(ends, queries, strict=True) if query.sampling},
         )
 
     def subset(self, places: Ints) -> "JointQuery":
