@@ -1,4 +1,4 @@
-"""A back end: a bundle's decoder, projector and readout on one device, and the options that choose them."""
+"""A backend is a bundle's decoder, projector and readout on one device. Its options choose among them."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -16,7 +16,11 @@ DecoderName = Literal["auto", "fused", "portable"]
 
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions:
-    """What a user may choose. `low_memory` None takes that mode when the CPU's memory is short."""
+    """The user's choices of device and graphs.
+
+    With `threads` None, the CPU uses every core that it may. With `low_memory` None, that mode is used only when the
+    CPU's memory is short. Without `screening`, the CPU computes every logit in float32.
+    """
 
     provider: ProviderName = "auto"
     decoder: DecoderName = "auto"
@@ -36,9 +40,11 @@ class BackendOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepSizes:
-    """The most that one step takes: `tokens` in all, `chunk` of one prompt, and `readout_rows`.
+    """The limits on the work of one step.
 
-    A prompt's `first_chunk` is small, for a quick first line.
+    A step takes at most `tokens` in all, of which at most `chunk` come from one prompt, and reads out at most
+    `readout_rows` vectors. A prompt's first chunk has only `first_chunk` tokens, so that its first results come
+    quickly.
     """
 
     tokens: int
@@ -49,10 +55,11 @@ class StepSizes:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Backend:
-    """The parts that run a step. `memory` holds the step's activations, and `path` describes the graphs to a user.
+    """The parts that run a step on one device, and their sizes.
 
-    `max_cached_tokens` bounds the prefix cache where slots take memory only as they are filled. `captured` says that
-    generation steps replay graphs that were captured at start-up.
+    `memory` holds the step's activations, and `path` tells a user in words which graphs these are. `max_cached_tokens`
+    bounds the prefix cache, which matters where slots take memory only as they fill. `captured` is true if generation
+    steps launch CUDA graphs that were captured at start-up.
     """
 
     memory: Memory

@@ -1,4 +1,4 @@
-"""What the back end asks of a device's memory, and the host's own."""
+"""The operations that a backend needs on a device's memory, and their implementation for the host."""
 
 import ctypes
 import math
@@ -13,30 +13,37 @@ from lensport.backend.buffers import Buffer, round_up
 
 # Python names this flag only from 3.13 on. Without it, Linux refuses one mapping larger than the machine's memory.
 _MAP_NORESERVE = 0x4000
+# A cleared buffer's pages go back to the system only if this many bytes were in use, since that takes a system call.
 _SMALLEST_RETURNED = 2**16
 
 
 class Memory(Protocol):
-    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer: ...
+    """The memory of one device."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+        """Allocate a buffer of zeros."""
 
     def upload(self, array: NDArray[Any]) -> Buffer:
-        """A contiguous array that will not change."""
+        """Put a contiguous array on the device. It must not change afterwards, since the host makes no copy."""
 
-    def write(self, buffer: Buffer, array: NDArray[Any]) -> None: ...
+    def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        """Copy an array into a buffer of the same shape."""
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
-        """A copy, made after all the work that is queued."""
+        """Wait for all the queued work, and then copy a buffer to the host."""
 
     def clear(self, buffer: Buffer, first: int, end: int) -> None:
-        """Zero columns `first` to `end` of a `[rows, columns]` buffer, whose later columns are zeros already."""
+        """Zero columns `first` to `end` of a `[rows, columns]` buffer. Its later columns must be zeros already."""
 
     def copy(self, source: Buffer, target: Buffer, columns: int) -> None:
         """Copy the first `columns` between two `[rows, columns]` buffers of one shape."""
 
 
 class HostMemory:
+    """The CPU's `Memory`. Its buffers are anonymous memory maps, so the parts that are never written cost nothing."""
+
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-        """Address space only: a page becomes resident when it is first written."""
+        """Reserve address space only. A page becomes resident when it is first written."""
         size = max(1, math.prod(shape) * dtype.itemsize)
         if sys.platform == "linux":
             pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -57,6 +64,8 @@ class HostMemory:
         written = host_view(buffer)[:, first:end]
         written[...] = 0
         if sys.platform == "linux" and not first and written.nbytes >= _SMALLEST_RETURNED:
+            # The whole buffer is now zeros. The system can take back its whole pages, and supplies zeros if they are
+            # used again.
             offset = buffer.address - _address_of(buffer.owner)
             start = round_up(offset, mmap.PAGESIZE)
             whole_pages = (offset + buffer.nbytes - start) // mmap.PAGESIZE
@@ -67,7 +76,7 @@ class HostMemory:
 
 
 def host_view(buffer: Buffer) -> NDArray[Any]:
-    """A CPU buffer's own memory, valid while the buffer lives."""
+    """Return an array over a CPU buffer's own memory. It is valid only while the buffer lives."""
     memory = (ctypes.c_char * buffer.nbytes).from_address(buffer.address)
     return np.frombuffer(memoryview(memory), buffer.dtype).reshape(buffer.shape)
 

@@ -1,4 +1,4 @@
-"""Graphs over tensors that have no address, as WebGPU's have none. Such a tensor is only ever used whole."""
+"""Run graphs over *opaque* tensors, which have no address, as on WebGPU. Such a tensor can only be used whole."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# One of ONNX Runtime's `OrtValue`s, on the device.
+# This is one of ONNX Runtime's `OrtValue`s, on the device.
 DeviceTensor = Any
 Upload = Callable[[NDArray[Any]], DeviceTensor]
 
@@ -26,7 +26,11 @@ class OpaqueSession:
         to_host: Sequence[str] = (),
         on_device: Mapping[str, DeviceTensor | None] = {},
     ) -> dict[str, Any]:
-        """Gives the outputs `to_host` as arrays. Each of `on_device` goes into its tensor, or a new one for None."""
+        """Run the graph, and return the outputs that were asked for, by name.
+
+        Those in `to_host` come back as arrays. Each one in `on_device` is written to the tensor given for it, or to a
+        new tensor if that is None.
+        """
         binding = self.session.io_binding()
         for name, value in {**self.weights, **inputs}.items():
             if isinstance(value, np.ndarray):
@@ -42,7 +46,8 @@ class OpaqueSession:
                 binding.bind_ortvalue_output(name, target)
         self.session.run_with_iobinding(binding)
         outputs = dict(zip([*to_host, *on_device], binding.get_outputs(), strict=True))
-        # A new tensor would keep the binding alive, and through it all the inputs, which are earlier states.
+        # A new tensor keeps the binding alive, which would keep all the inputs alive, including the previous step's
+        # state.
         binding.clear_binding_inputs()
         found = {name: outputs[name].numpy() for name in to_host}
         return found | {name: outputs[name] if target is None else target for name, target in on_device.items()}

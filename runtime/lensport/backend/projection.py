@@ -1,4 +1,8 @@
-"""Carry residuals to just before the final norm with J, for only the sites and tokens that are read."""
+"""Apply J to a step's residuals, for only the sites and tokens that are read.
+
+A projection is `J (h - source mean) + target mean`, where both means are zero unless the lens is centered. It estimates
+the last block's output, and costs `width * width` multiplications for each site and token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +21,10 @@ from lensport.bundle.lenses import BundleLens
 
 @dataclass(frozen=True, slots=True)
 class ProjectionRequest:
-    """What is read through one lens in a step. `sites` and `tokens` ascend, and no token is another lens's too."""
+    """The sites and tokens of a step that are read through one lens.
+
+    `sites` and `tokens` are ascending. Within a step, no token belongs to two requests.
+    """
 
     lens: int
     sites: Ints
@@ -25,13 +32,18 @@ class ProjectionRequest:
 
 
 class Projector(Protocol):
+    """The part of a backend that applies J."""
+
     def project(self, activations: StepActivations, requests: Sequence[ProjectionRequest]) -> None:
         """Add these projections to the step's activations."""
 
 
 @dataclass(frozen=True, slots=True)
 class BuiltInProjector:
-    """The portable decoder has already projected everything by the first lens. `further` is for a step with others."""
+    """The projector for the portable decoder, which has already applied the first lens to every residual.
+
+    A step that reads through any other lens is projected again from the start, by `further`.
+    """
 
     further: Projector | None
 
@@ -42,11 +54,12 @@ class BuiltInProjector:
 
 
 def transports_of(lens: BundleLens) -> tuple[Floats, Floats, Floats]:
-    """A lens as `projection.onnx` takes it, without the last site, whose J is the identity.
+    """Return a lens's tensors as `projection.onnx` takes them, without the last site, whose J is the identity.
 
-    Gives the matrices `[sites, out, in]`, the source means `[sites, 1, width]` and the target mean `[width]`.
+    They are the matrices `[sites, out, in]`, the source means `[sites, 1, width]` and the target mean `[width]`.
     """
-    file, count = lens.tensors, len(lens.sites) - 1
+    file = lens.tensors
+    count = len(lens.sites) - 1
     matrices = file.stacked([layout.transport_key(index) for index in range(count + 1)])[:count]
     means = np.zeros((count + 1, 1, matrices.shape[2]), np.float32)
     if layout.TARGET_MEAN_KEY in file.extents:
@@ -56,6 +69,8 @@ def transports_of(lens: BundleLens) -> tuple[Floats, Floats, Floats]:
 
 @dataclass(frozen=True, slots=True)
 class _Transports:
+    """One lens on the device, in the shapes of `transports_of`."""
+
     sites: Ints
     matrices: Buffer
     source_means: Buffer
@@ -63,10 +78,14 @@ class _Transports:
 
 
 class GraphProjector:
-    """`projection.onnx` takes J as an input, so a run of one lens's sites is a slice of one buffer."""
+    """A projector that runs `projection.onnx`.
+
+    That graph takes J as an input, so one session serves every lens, and consecutive sites are a slice of one buffer.
+    """
 
     def __init__(self, memory: Memory, session: Session, lenses: Sequence[BundleLens]) -> None:
-        self._session, self._staging = session, Staging(memory)
+        self._session = session
+        self._staging = Staging(memory)
         self._lenses = [_upload(memory, lens) for lens in lenses]
 
     def capture(self, activations: StepActivations) -> None:
@@ -78,10 +97,13 @@ class GraphProjector:
 
     def project(self, activations: StepActivations, requests: Sequence[ProjectionRequest]) -> None:
         for request in requests:
-            lens, sites, tokens = self._lenses[request.lens], request.sites, request.tokens
+            lens = self._lenses[request.lens]
+            sites = request.sites
+            tokens = request.tokens
             if activations.captured and len(requests) == 1 and 2 * len(sites) > len(lens.sites):
-                # One launch of the captured shape is worth more than the work that it could skip.
-                sites, tokens = lens.sites, np.arange(activations.tokens)
+                # Most sites are wanted, and one launch of the captured graph is quicker than skipping a few of them.
+                sites = lens.sites
+                tokens = np.arange(activations.tokens)
             for run in _runs(sites):
                 self._session.run(*self._bindings(activations, lens, run, tokens))
 
@@ -99,7 +121,7 @@ class GraphProjector:
 
 
 def _runs(sites: Ints) -> list[Ints]:
-    """The stretches of consecutive sites."""
+    """Split ascending sites into consecutive runs: `[0, 1, 2, 5, 6]` gives `[0, 1, 2]` and `[5, 6]`."""
     return np.split(sites, np.flatnonzero(np.diff(sites) > 1) + 1) if len(sites) else []
 
 

@@ -1,4 +1,4 @@
-"""One ONNX graph, run over buffers that stay where they are."""
+"""Run an ONNX graph over buffers that stay on their device, and capture the runs that repeat."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
@@ -11,9 +11,9 @@ from lensport.bundle.tensors import BFLOAT16
 
 Inputs = Mapping[str, Buffer | NDArray[Any]]
 Outputs = Mapping[str, Buffer]
-# Runs again what was captured, over the same buffers.
+# Calling this runs again what was captured, over the same buffers.
 CapturedRun = Callable[[], None]
-# ONNX's numbers for them.
+# These are the numbers of ONNX's `TensorProto.DataType`.
 ELEMENT_TYPES = {
     np.dtype(np.float32): 1,
     np.dtype(np.uint8): 2,
@@ -28,14 +28,16 @@ ELEMENT_TYPES = {
 
 
 class Call:
-    """A graph with its inputs and outputs bound. An array is an input on the host."""
+    """A graph together with its bound inputs and outputs."""
 
     def __init__(self, session: Any, place: tuple[str, int]) -> None:
-        self._session, self._place = session, place
+        self._session = session
+        self._place = place
         self._binding = session.io_binding()
         self._kept: dict[str, object] = {}
 
     def bind(self, inputs: Inputs, outputs: Mapping[str, Buffer] = {}) -> Self:
+        """Bind tensors by name, and keep them alive. An input that is an array is on the host."""
         for name, value in inputs.items():
             if isinstance(value, Buffer):
                 self._binding.bind_input(name, *self._place, ELEMENT_TYPES[value.dtype], value.shape, value.address)
@@ -47,11 +49,11 @@ class Call:
         return self
 
     def run(self, options: Any = None) -> None:
-        """`options` are ONNX Runtime's `RunOptions`."""
+        """Run the graph, with ONNX Runtime's `RunOptions` if they are given."""
         self._session.run_with_iobinding(self._binding, options)
 
     def fetch(self, names: Sequence[str], buffers: Mapping[str, Buffer] = {}) -> list[NDArray[Any]]:
-        """Run, and give the outputs `names` on the host. Other outputs go to `buffers`."""
+        """Run the graph, and return the outputs in `names` as arrays. Other outputs are written to `buffers`."""
         for name in names:
             self._binding.bind_output(name)
         self.bind({}, buffers).run()
@@ -59,10 +61,10 @@ class Call:
 
 
 class Session:
-    """An ONNX Runtime session whose buffers lie in `place`, a device's type and number.
+    """An ONNX Runtime session whose buffers are on one device. `place` is that device's type and number.
 
-    `record` turns a bound call into its replay. On CUDA that captures a CUDA graph, and elsewhere it only saves the
-    binding. `kept` is whatever must live as long as the session, such as the weights that it shares.
+    `record` turns a bound call into a run that can be repeated. On CUDA it captures a CUDA graph, and elsewhere it only
+    keeps the binding. `kept` is whatever must live as long as the session, such as the weights that it shares.
     """
 
     def __init__(
@@ -73,17 +75,20 @@ class Session:
         record: Callable[[Call], CapturedRun] = lambda call: call.run,
         kept: object = None,
     ) -> None:
-        self._session, self._place = session, place
-        self._record, self._kept = record, kept
+        self._session = session
+        self._place = place
+        self._record = record
+        self._kept = kept
         self._captured: dict[Hashable, CapturedRun] = {}
 
     def call(self) -> Call:
+        """Start a call with nothing bound yet."""
         return Call(self._session, self._place)
 
     def capture(self, inputs: Inputs, outputs: Outputs) -> CapturedRun:
-        """Prepare the replay of these very shapes and addresses. Inputs on the host become its constants.
+        """Capture a run with exactly these shapes and addresses. Inputs on the host become its constants.
 
-        Capturing may run the graph several times, over what the buffers now hold.
+        Capturing may run the graph several times, over whatever the buffers hold now.
         """
         key = _key_of(inputs, outputs)
         if key not in self._captured:
@@ -91,7 +96,7 @@ class Session:
         return self._captured[key]
 
     def run(self, inputs: Inputs, outputs: Outputs) -> None:
-        """Replay what was captured for these buffers, if anything was. Nothing is ever captured here."""
+        """Run the graph, by launching the captured run for these buffers if there is one. This never captures."""
         if captured := self._captured.get(_key_of(inputs, outputs)):
             captured()
         else:

@@ -1,4 +1,4 @@
-"""Several small tensors that cross between the host and the device in one copy."""
+"""Move several small tensors between the host and the device in one copy, since each copy has a fixed cost."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,20 +11,28 @@ from lensport.backend.memory import Memory
 
 Spec = tuple[np.dtype[Any], tuple[int, ...]]
 _BYTE = np.dtype(np.uint8)
+# CUDA aligns its own allocations to this many bytes, and kernels may rely on that.
 _ALIGNMENT = 256
+# This many bytes hold the tensors of any captured step.
 _USUAL_SIZE = 2**20
 
 
 class Staging:
-    """The same shapes get the same addresses, as a CUDA graph needs. Each use overwrites the one before."""
+    """A block of device memory in which tensors are laid out one after another.
+
+    The same shapes always get the same addresses, as a CUDA graph needs. Each use overwrites the one before.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._block = self._usual_block = self._large_block = memory.zeros((_USUAL_SIZE,), _BYTE)
+        self._usual_block = memory.zeros((_USUAL_SIZE,), _BYTE)
+        self._large_block = self._usual_block
+        self._block = self._usual_block
         self._used = 0
         self._uploaded = b""
 
     def reserve(self, specs: Mapping[str, Spec]) -> dict[str, Buffer]:
+        """Lay out a buffer for each dtype and shape, without writing to them."""
         sizes = [round_up(self._block.part(0, *spec).nbytes, _ALIGNMENT) for spec in specs.values()]
         self._used = sum(sizes)
         if self._used > self._large_block.nbytes:
@@ -33,13 +41,15 @@ class Staging:
         block = self._usual_block if self._used <= _USUAL_SIZE else self._large_block
         if block is not self._block:
             self._block, self._uploaded = block, b""
-        buffers, offset = {}, 0
+        buffers = {}
+        offset = 0
         for (name, spec), size in zip(specs.items(), sizes, strict=True):
             buffers[name] = self._block.part(offset, *spec)
             offset += size
         return buffers
 
     def upload(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Buffer]:
+        """Copy the arrays to the device, unless the block holds the same bytes already."""
         buffers = self.reserve({name: (array.dtype, array.shape) for name, array in arrays.items()})
         packed = b"".join(array.tobytes().ljust(round_up(array.nbytes, _ALIGNMENT), b"\0") for array in arrays.values())
         if packed != self._uploaded:
@@ -48,7 +58,7 @@ class Staging:
         return buffers
 
     def download(self, buffers: Mapping[str, Buffer]) -> dict[str, NDArray[Any]]:
-        """`buffers` are those of the last `reserve`."""
+        """Copy to the host the buffers that the last `reserve` returned."""
         packed = self._memory.read(self._block.reshaped(self._used))
         return {
             name: np.ndarray(buffer.shape, buffer.dtype, packed, buffer.address - self._block.address)

@@ -1,4 +1,4 @@
-"""What every decoder takes and gives, and interventions as its edit inputs."""
+"""The interface that all decoders share, and the form in which they take interventions."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -13,15 +13,25 @@ from lensport.backend.buffers import Floats, Ints
 from lensport.bundle.folder import Bundle
 from lensport_schemas.manifest import State
 
-# Where each part of an edit starts among its rows. The decoders of format 1 take only the rows before `CONSTANT`.
-OWN, TWIN, WRITE, PUSH, CONSTANT, DROP, EDIT_ROWS = 0, 2, 4, 6, 7, 8, 9
+# These say where each part of an `Edit` starts among its rows. Decoders of format 1 take only those before `CONSTANT`.
+OWN = 0  # A, two rows
+TWIN = 2  # B, two rows
+WRITE = 4  # W, two rows
+PUSH = 6  # u
+CONSTANT = 7  # c
+DROP = 8  # d
+EDIT_ROWS = 9
 
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """`h - d * h + (A h + B twin)^T W + norm(h) u + c` at one site. `twin` is the same token's unedited residual.
+    """An intervention at one site, in the one form that the graphs compute.
 
-    `positions` are absolute and ascend; None means all but 0. With `constants`, each position has its own c.
+    The residual h becomes `h - d * h + (A h + B twin)^T W + norm(h) u + c`, where `twin` is the same token's residual
+    in an unedited run. `engine/edits.py` writes each kind of intervention in this form.
+
+    `positions` are absolute and ascending, and None means every position but 0. `constants` gives each of the positions
+    its own c.
     """
 
     site: int
@@ -33,7 +43,11 @@ class Edit:
 
 @dataclass(frozen=True, slots=True)
 class SequenceInput:
-    """Tokens for one cache slot, from position `start`. A seq whose edits need a twin is followed by it."""
+    """The tokens that one step adds to one cache slot, starting at position `start`.
+
+    If its edits need a twin, the next input of the step must be that twin: the same tokens, in another slot, with no
+    edits.
+    """
 
     slot: int
     start: int
@@ -47,18 +61,21 @@ class SequenceInput:
 
 
 class Decoder(Protocol):
-    """Runs the model's blocks, and keeps each sequence's state in a numbered slot.
+    """The part of a backend that runs the model's blocks, and keeps each sequence's state in a numbered slot.
 
-    A `recurrent` model's state can't be cut back to an earlier token, only to a checkpoint.
+    If the model is `recurrent`, its state can't be cut back to any earlier token, only to a checkpoint.
     """
 
     recurrent: bool
 
     def batch_key(self, slot: int, start: int, length: int) -> Hashable:
-        """Inputs may share a run only if their keys are equal."""
+        """Return a key for `length` tokens from `start` in a slot. Only inputs with equal keys may share a run."""
 
     def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
-        """`project` says that a projection will be asked for. After a failure the seqs' slots must be released."""
+        """Run one step, and return its residuals. If it fails, the caller must release the slots of all the inputs.
+
+        `project` says whether any projection will be asked for, since the portable decoder computes those itself.
+        """
 
     def release(self, slot: int) -> None:
         """Forget the slot's sequence."""
@@ -75,10 +92,12 @@ class Decoder(Protocol):
 
 
 def is_recurrent(states: Sequence[State]) -> bool:
+    """Say whether any layer keeps recurrent state. Only attention's keys and values have a `length` axis."""
     return any("length" not in state.shape for state in states)
 
 
 def shape_of(state: State, batch: int, length: int) -> tuple[int, ...]:
+    """Return a state's shape with numbers in place of its named axes."""
     sizes = {"batch": batch, "length": length}
     return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in state.shape)
 
@@ -97,8 +116,19 @@ class DecoderShape:
 
 
 def edit_inputs(seqs: Sequence[SequenceInput], shape: DecoderShape) -> dict[str, NDArray[Any]]:
-    """`edit_vectors`, `edit_index` `[rounds, sites, tokens]` and `edit_twins` `[tokens]`, over all the seqs."""
-    sites, width, rows = shape.sites, shape.width, shape.edit_rows
+    """Build a decoder's three inputs for the edits of a step, whose tokens are numbered across all its sequences.
+
+    - `edit_vectors` is `[edits, rows, width]`, a table of the edits. Entry 0 is zeros, and changes nothing.
+    - `edit_index` is `[rounds, sites, tokens]`, the entry that each round applies to each token. A second edit at the
+      same site goes in a second round.
+    - `edit_twins` is `[tokens]`, the number of each token's twin, or its own number if it has none.
+
+    For example, take a swap at site 5 on three tokens from position 0, followed by their twin. Then `edit_index[0, 5]`
+    is `[0, 1, 1, 0, 0, 0]`, and `edit_twins` is `[3, 4, 5, 3, 4, 5]`.
+    """
+    sites = shape.sites
+    width = shape.width
+    rows = shape.edit_rows
     counts = Counter((seq.slot, edit.site) for seq in seqs for edit in seq.edits)
     tokens = sum(len(seq.token_ids) for seq in seqs)
     index = np.zeros((max(counts.values(), default=0), sites, tokens), np.int64)
@@ -106,10 +136,12 @@ def edit_inputs(seqs: Sequence[SequenceInput], shape: DecoderShape) -> dict[str,
     vectors = [np.zeros((rows, width), np.float32)]
     offset = 0
     for seq in seqs:
-        own, rounds = slice(offset, offset + len(seq.token_ids)), Counter[int]()
+        own = slice(offset, offset + len(seq.token_ids))
+        rounds = Counter[int]()
         positions = np.arange(seq.start, seq.end)
         for edit in seq.edits:
             where = positions > 0 if edit.positions is None else np.isin(positions, edit.positions)
+            # One entry serves all the positions, unless each of them has its own constant.
             copies = np.zeros((1 if edit.constants is None else where.sum(), rows, width), np.float32)
             copies[:, : len(edit.vectors)] = edit.vectors
             if edit.constants is not None and edit.positions is not None:

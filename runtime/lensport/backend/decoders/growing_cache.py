@@ -1,8 +1,8 @@
-"""The portable decoder's state, and how sequences move between its buffers.
+"""The portable decoder's cache, which is rebuilt as the batch changes or grows.
 
-Its attention works over a whole buffer, and a step needs its batch to be the buffer's rows. So a buffer is kept
-about as long as its longest sequence, and is rebuilt whenever the batch changes or outgrows it.
-Rows start as zeros and are never handed on, so one request's NaN can't reach another.
+That decoder's attention works over a whole buffer, and a step's batch must be exactly the buffer's rows. So a buffer is
+kept only a little longer than its longest sequence. Rows start as zeros and are never reused, so one request's NaN
+can't reach another.
 """
 
 import math
@@ -21,14 +21,19 @@ from lensport.backend.session import Session
 from lensport.bundle.tensors import STORED
 from lensport_schemas.manifest import State
 
+# A new buffer is a quarter longer than is needed, and a multiple of 32 tokens long, so that most steps need no copy.
 _BUCKET = 32
 _GROWTH = 1.25
+# Outgrowing a buffer of this many tokens frees enough memory to be worth returning to the system.
 _LONG = 256
 
 
 @dataclass(eq=False, slots=True)
 class SharedCache:
-    """One buffer for each of the manifest's states, with a row for each of `slots`. A released slot is None."""
+    """The cache of one batch: a buffer for each of the manifest's states, with a row for each of `slots`.
+
+    The entry of a slot that has been released or moved is None.
+    """
 
     slots: list[int | None]
     length: int
@@ -36,14 +41,18 @@ class SharedCache:
 
 
 class GrowingCache:
+    """The state of every slot. Each slot has a *home*, which is the `SharedCache` that holds its row now."""
+
     def __init__(self, memory: Memory, resize: Session, states: Sequence[State]) -> None:
-        self._memory, self._resize, self._states = memory, resize, states
+        self._memory = memory
+        self._resize = resize
+        self._states = states
         self.lengths: dict[int, int] = {}
         self._homes: dict[int, SharedCache] = {}
         self._checkpoints: dict[int, dict[str, NDArray[Any]]] = {}
 
     def gather(self, slots: list[int], length: int, max_length: int) -> SharedCache:
-        """A cache of at least `length` whose rows are exactly these slots', in order, with their state kept."""
+        """Return a cache of at least `length` tokens whose rows hold the state of exactly these slots, in order."""
         sources = list({self._homes[slot]: None for slot in slots if slot in self._homes})
         if sources and sources[0].slots == slots and sources[0].length >= length:
             return sources[0]
@@ -51,9 +60,8 @@ class GrowingCache:
         for source in sources:
             for bystander in [slot for slot in source.slots if slot is not None and slot not in slots]:
                 self._move([bystander], source.length)
-        target = self._move(
-            slots, max(length, min(round_up(math.ceil(length * _GROWTH), _BUCKET), max_length)), sources
-        )
+        with_room_to_grow = min(round_up(math.ceil(length * _GROWTH), _BUCKET), max_length)
+        target = self._move(slots, max(length, with_room_to_grow), sources)
         if any(_LONG <= source.length < length for source in sources):
             heap.return_freed_memory()
         return target
@@ -68,7 +76,7 @@ class GrowingCache:
         self._checkpoints[slot] = {state.input: self._memory.read(self._row(slot, state)) for state in recurrent}
 
     def reuse(self, source: int, target: int, length: int) -> None:
-        """The prefix gets a cache of exactly its length, which the next step grows with zeros."""
+        """Do `Decoder.reuse`. The prefix gets a cache of exactly its length, which the next step extends with zeros."""
         if source == target and length == self.lengths[source]:
             return
         own = SharedCache([target], length)
@@ -93,7 +101,11 @@ class GrowingCache:
             home.slots[home.slots.index(slot)] = None
 
     def _move(self, slots: list[int], length: int, spent: Sequence[SharedCache] = ()) -> SharedCache:
-        """State by state, freeing the `spent` caches as it goes, so that memory never holds two whole caches."""
+        """Copy these slots into a new cache.
+
+        It copies one state at a time, and frees that state in the `spent` caches, so memory never holds two whole
+        caches.
+        """
         target = SharedCache([*slots], length)
         for state in self._states:
             buffer = target.buffers[state.input] = self._zeros(state, len(slots), length)
@@ -109,7 +121,7 @@ class GrowingCache:
 
     def _copy(self, source: Buffer, target: Buffer, state: State) -> None:
         if "length" not in state.shape:
-            # By way of the host, since recurrent state is float32 also where the resizing graph is float16.
+            # This goes through the host, since recurrent state is float32 even where the resizing graph is float16.
             self._memory.write(target, self._memory.read(source))
             return
         source, target = _around_length(source, state), _around_length(target, state)
@@ -118,6 +130,6 @@ class GrowingCache:
 
 
 def _around_length(buffer: Buffer, state: State) -> Buffer:
-    """As `[before, length, after]`."""
+    """View a buffer as `[axes before, length, axes after]`, which is the shape that the resizing graph takes."""
     axis = state.shape.index("length")
     return buffer.reshaped(math.prod(buffer.shape[:axis]), buffer.shape[axis], math.prod(buffer.shape[axis + 1 :]))

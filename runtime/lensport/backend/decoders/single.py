@@ -17,15 +17,17 @@ from lensport.backend.memory import HostMemory, host_view
 from lensport.backend.opaque import DeviceTensor, OpaqueSession, Upload
 from lensport_schemas.manifest import State
 
+# A new cache is half as long again as is needed, and a multiple of 128 tokens long, so that it is seldom copied.
 _CAPACITY_MULTIPLE = 128
 _GROWTH = 1.5
 
 
 @dataclass(frozen=True, slots=True)
 class SingleSessions:
-    """`editing` stops at each site for a loop that the CPU drives. `resize` cuts and grows a cache.
+    """The sessions of WebGPU's decoder.
 
-    The two decoders may be given at most `longest_run` tokens at once.
+    `plain` runs unedited tokens. `editing` also stops at each site for a loop that the CPU drives. Both take at most
+    `longest_run` tokens at once. `resize` shortens or extends a cache.
     """
 
     plain: OpaqueSession
@@ -36,7 +38,11 @@ class SingleSessions:
 
 @dataclass(slots=True)
 class _Cache:
-    """Keys and values are updated in place. Each run makes new recurrent state, so a checkpoint only keeps the old."""
+    """One sequence's state on the device.
+
+    Keys and values are updated in place. Each run makes new tensors of recurrent state, so a checkpoint only has to
+    keep the old ones.
+    """
 
     attention: dict[str, DeviceTensor]
     recurrent: dict[str, DeviceTensor]
@@ -46,16 +52,21 @@ class _Cache:
 
 
 class SingleDecoder:
+    """The `Decoder` for WebGPU, which runs the sequences of a step one after another."""
+
     def __init__(
         self, sessions: SingleSessions, upload: Upload, states: Sequence[State], shape: DecoderShape, max_tokens: int
     ) -> None:
         self.recurrent = is_recurrent(states)
-        self._sessions, self._upload, self._states, self._shape = sessions, upload, states, shape
+        self._sessions = sessions
+        self._upload = upload
+        self._states = states
+        self._shape = shape
         self._vectors = activation_buffer(HostMemory(), shape.sites, max_tokens, shape.width)
         self._caches: dict[int, _Cache] = {}
 
     def batch_key(self, slot: int, start: int, length: int) -> Hashable:
-        """The sequences of a step run in turn, and still share its readout."""
+        """Let any sequences share a step. They run in turn, but they still share its readout."""
         return None
 
     def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
@@ -63,10 +74,12 @@ class SingleDecoder:
         offsets = (counts.cumsum() - counts).tolist()
         activations = StepActivations(self._vectors, self._shape.sites, int(counts.sum()), offsets)
         residuals = host_view(activations.residuals)
-        # Backwards, since a twin follows the sequence that needs its residuals.
+        # This goes backwards, since a twin comes after the sequence that needs its residuals.
         for seq, offset in reversed(list(zip(seqs, offsets, strict=True))):
-            count, has_twin = len(seq.token_ids), any(edit.needs_twin for edit in seq.edits)
-            own, twin = residuals[:, offset : offset + count], residuals[:, offset + count : offset + 2 * count]
+            count = len(seq.token_ids)
+            has_twin = any(edit.needs_twin for edit in seq.edits)
+            own = residuals[:, offset : offset + count]
+            twin = residuals[:, offset + count : offset + 2 * count]
             for part in equal_parts(count, self._sessions.longest_run):
                 run = replace(seq, start=seq.start + part.start, token_ids=seq.token_ids[part])
                 own[:, part] = self._run_one(run, twin[:, part] if has_twin else None)
@@ -85,7 +98,7 @@ class SingleDecoder:
             self._caches[target] = _Cache(attention, cache.checkpoint, cache.capacity, length, cache.checkpoint)
 
     def _run_one(self, seq: SequenceInput, twin: Floats | None) -> Floats:
-        """The residuals, and those of the twin, are `[sites, tokens, width]`."""
+        """Run one sequence's tokens, and return their residuals. Those and the twin's are `[sites, tokens, width]`."""
         cache = self._cache_for(seq)
         inputs = {
             "token_ids": np.array(seq.token_ids, np.int64)[:, None],
@@ -97,7 +110,8 @@ class SingleDecoder:
         }
         session = self._sessions.plain
         if seq.edits:
-            edits, session = edit_inputs([seq], self._shape), self._sessions.editing
+            edits = edit_inputs([seq], self._shape)
+            session = self._sessions.editing
             if twin is None:
                 twin = np.zeros((self._shape.sites, len(seq.token_ids), self._shape.width), np.float32)
             inputs |= {
@@ -125,7 +139,7 @@ class SingleDecoder:
         return cache
 
     def _resized(self, cache: _Cache, length: int, capacity: int) -> dict[str, DeviceTensor]:
-        """New keys and values, which hold the first `length` tokens and then zeros."""
+        """Return new keys and values with room for `capacity` tokens, which hold the first `length` and then zeros."""
         resized = {}
         for name, tensor in cache.attention.items():
             _, heads, _, width = tensor.shape()

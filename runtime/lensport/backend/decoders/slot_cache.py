@@ -1,4 +1,4 @@
-"""The fused decoder's state: one allocation, in which a sequence keeps its slot for as long as it runs."""
+"""The fused decoder's cache: one allocation, in which a sequence keeps its slot for as long as it runs."""
 
 import math
 import mmap
@@ -15,10 +15,11 @@ from lensport.backend.memory import Memory
 from lensport.bundle.tensors import STORED
 from lensport_schemas.manifest import State
 
-# A swap and its twin.
+# A request with a swap needs two slots, one for itself and one for its unedited twin.
 FEWEST_SLOTS = 2
-# A card that is short of memory keeps this many slots for as long as each can hold this many tokens.
-USEFUL_SLOTS, USEFUL_CONTEXT = 4, 2048
+# A card that is short of memory keeps 4 slots for as long as each of them can hold 2,048 tokens.
+USEFUL_SLOTS = 4
+USEFUL_CONTEXT = 2048
 SHORTEST_CONTEXT = 128
 _LENGTH_MULTIPLE = 128
 # CUDA kernels index with 32 bits.
@@ -27,7 +28,10 @@ _MOST_ELEMENTS = 2**31 - 1
 
 @dataclass(frozen=True, slots=True)
 class CacheSize:
-    """Each slot holds `context` tokens. A chunk is padded to its step's longest, so `chunk` more must fit too."""
+    """The size of a cache: `slots` sequences of up to `context` tokens each.
+
+    Attention pads each input to the longest of its step, so a slot also needs room for `chunk` tokens of padding.
+    """
 
     slots: int
     context: int
@@ -35,13 +39,14 @@ class CacheSize:
 
     @property
     def capacity(self) -> int:
+        """The length of a slot as it is allocated."""
         return round_up(self.context + self.chunk, _LENGTH_MULTIPLE)
 
     def shape_of(self, state: State) -> tuple[int, ...]:
         return shape_of(state, self.slots, self.capacity)
 
     def nbytes(self, states: Sequence[State]) -> int:
-        """Recurrent state counts twice, for its checkpoint."""
+        """Return the bytes of the whole cache. Recurrent state counts twice, since each slot also has a checkpoint."""
         return sum(
             math.prod(self.shape_of(state)) * STORED[state.dtype].itemsize * (1 if "length" in state.shape else 2)
             for state in states
@@ -53,10 +58,10 @@ class CacheSize:
 
 
 def size_that_fits(wanted: CacheSize, states: Sequence[State], free_bytes: int) -> CacheSize | None:
-    """The cache to take in place of `wanted`, or None if not even the smallest fits.
+    """Shrink `wanted` until it fits in `free_bytes`, or return None if not even the smallest cache fits.
 
-    Fewer slots only cost time, where a shorter context refuses requests, so the slots go first. The last few go only
-    once the context has become short, since with two a single swap would take the whole server.
+    Fewer slots only cost time, but a shorter context refuses requests, so slots are given up first. The last few go
+    only once the context has become short, since with two slots a single swap would take the whole server.
     """
     for slots in range(wanted.slots, FEWEST_SLOTS - 1, -1):
         shortest = wanted.context
@@ -70,18 +75,23 @@ def size_that_fits(wanted: CacheSize, states: Sequence[State], free_bytes: int) 
 
 
 class SlotCache:
-    """Past its length a slot is all zeros, so nothing of one request, not even a NaN, can reach the next."""
+    """A buffer for each of the manifest's states, with a row for each slot.
+
+    Past its length a slot is all zeros, so nothing of one request, not even a NaN, can reach the next. `clear`,
+    `checkpoint` and `reuse` do the work of the `Decoder`'s `release`, `checkpoint` and `reuse`.
+    """
 
     def __init__(self, memory: Memory, states: Sequence[State], size: CacheSize) -> None:
         self.size = size
         self.lengths = np.zeros(size.slots, np.int32)
         self.is_recurrent = is_recurrent(states)
-        self._memory, self._states = memory, states
+        self._memory = memory
+        self._states = states
         self._buffers = {state.input: self._allocate(state) for state in states}
         self._checkpoints = {state.input: self._allocate(state) for state in states if "length" not in state.shape}
 
     def bindings(self, slots: range) -> tuple[dict[str, Buffer], dict[str, Buffer]]:
-        """Inputs and outputs. Each buffer is both, so the graph updates it in place."""
+        """Return the graph's inputs and outputs for these slots. Each buffer is both, so it is updated in place."""
         inputs = {name: buffer.rows(slots.start, len(slots)) for name, buffer in self._buffers.items()}
         return inputs, {state.output: inputs[state.input] for state in self._states}
 
@@ -117,7 +127,7 @@ class SlotCache:
         return buffer
 
     def _attention(self, slot: int) -> list[tuple[Buffer, int]]:
-        """The slot's keys and values, each as `[heads, capacity * head width]`, and with its head width."""
+        """Return the slot's keys and values, each as `[heads, capacity * head width]` and with its head width."""
         buffers = (buffer for name, buffer in self._buffers.items() if name not in self._checkpoints)
         found = []
         for buffer in buffers:

@@ -1,4 +1,4 @@
-"""The CPU. It computes in float32 whatever the bundle stores, and finds top tokens through the int8 screen."""
+"""The CPU provider. It computes in float32 whatever the bundle stores, and finds top tokens with the int8 screen."""
 
 from typing import Any
 
@@ -19,19 +19,25 @@ from lensport.backend.session import Session
 from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 
-# The logits of one product. The int8 one is at its full rate sooner, since its weights are packed beforehand.
-_SCREEN_LOGITS, _DENSE_LOGITS = 5 * 2**20, 8 * 2**20
+# One product gives at most this many logits. The int8 product reaches full speed with fewer rows, since its weights are
+# packed beforehand.
+_SCREEN_LOGITS = 5 * 2**20
+_DENSE_LOGITS = 8 * 2**20
+# With fewer rows than this, a product would spend most of its time reading the unembedding.
 _FEWEST_ROWS = 96
-# The logits of one step, which keeps a step under about a second however large the vocabulary is.
+# One step reads out about this many logits, which keeps it under about a second however large the vocabulary is.
 _STEP_LOGITS = 10**8
-# Of the free memory. The rest is for the cache and for a step's tensors.
+_FEWEST_STEP_ROWS = 1024
+_MOST_STEP_ROWS = 8192
+# The weights may take this share of the free memory. The rest is for the cache and for a step's tensors.
 _MOST_FOR_WEIGHTS = 0.8
 
 
 class CpuProvider(Provider):
-    """Sessions usually keep a private float32 copy of each product's weights, packed in the order that is quickest.
+    """A bundle on the CPU.
 
-    With `low_memory` they keep none: they read the bundle's mapped files, and widen a 16-bit weight at each use.
+    Sessions usually keep a private float32 copy of each product's weights, packed in the order that is quickest. With
+    `low_memory` they keep no copy: they read the bundle's mapped files, and widen a 16-bit weight each time it is used.
     """
 
     title = "CPU"
@@ -48,7 +54,7 @@ class CpuProvider(Provider):
             slower = "so each weight is widened as it is used, which is slower; --no-low-memory overrides that"
             self.warnings.append(f"a float32 copy of this model would not fit in the free memory, {slower}")
         self._vocabulary = self.build.text.embedding_rows
-        rows = min(8192, max(1024, _STEP_LOGITS // self._vocabulary))
+        rows = min(_MOST_STEP_ROWS, max(_FEWEST_STEP_ROWS, _STEP_LOGITS // self._vocabulary))
         self.step_sizes = StepSizes(tokens=256, chunk=128, first_chunk=4, readout_rows=rows)
         self._shared: dict[str, Any] = {}
         if self.build.dtype == "float32":
@@ -62,12 +68,14 @@ class CpuProvider(Provider):
         return f"{details}, low-memory mode" if self.low_memory else details
 
     def fused(self, slots: int, context: int) -> Backend:
-        """One session serves edited steps too: a second would need its own packed copy of the weights."""
-        size, states = self._size(slots, context), self.fused_states("float32")
+        """Build the fast path. One session serves edited steps too, since a second would pack the weights again."""
+        size = self._size(slots, context)
+        states = self.fused_states("float32")
         # The quick kernels for quantized weights run only on a packed copy, which is no larger than they are.
         options = self.session_options() if self.build.recipe.quantize else self.weight_options()
         session = self.session(layout.fused_decoder("float32"), options)
-        cache, max_tokens = SlotCache(self.memory, states, size), self.step_sizes.tokens + size.slots
+        cache = SlotCache(self.memory, states, size)
+        max_tokens = self.step_sizes.tokens + size.slots
         path = f"fused decoder in float32, {size.slots} cache slots of {size.context} tokens"
         return Backend(
             memory=self.memory,
@@ -83,7 +91,8 @@ class CpuProvider(Provider):
         )
 
     def portable(self, slots: int, context: int) -> Backend:
-        size, session = self._size(slots, context), self.session(layout.DECODER, self.weight_options())
+        size = self._size(slots, context)
+        session = self.session(layout.DECODER, self.weight_options())
         cache = GrowingCache(self.memory, self.session(layout.RESIZE), self.build.states)
         return Backend(
             memory=self.memory,
@@ -99,16 +108,18 @@ class CpuProvider(Provider):
         )
 
     def require_working(self) -> None:
-        """A failed step leaves a CPU as it was."""
+        """Do nothing, since a failed step leaves a CPU as it was."""
 
     def dense_readout(self, graph: str = layout.READOUT) -> DenseReadout:
+        """Build the readout that computes every logit in float32."""
         options = self.weight_options()
         if self.screening and not self.low_memory:
             # Beside the screen, a packed copy of the unembedding would gain a tenth, and double the head's memory.
             options.add_session_config_entry("session.disable_prepacking", "1")
         # A pool would keep the widened unembedding between runs.
         options.enable_cpu_mem_arena = not self.low_memory
-        session, max_rows = self.session(graph, options), self._rows_of(_DENSE_LOGITS)
+        session = self.session(graph, options)
+        max_rows = self._rows_of(_DENSE_LOGITS)
         return DenseReadout(session, self._vocabulary, max_rows, ranks_on_host=graph == layout.SCORES)
 
     def session_options(self) -> Any:
@@ -122,11 +133,11 @@ class CpuProvider(Provider):
         return Session(self.load(name, options or self.session_options()), kept=self._shared)
 
     def load(self, name: str, options: Any, providers: list[Any] | None = None) -> Any:
-        """The GPU's wheel would otherwise choose a provider itself."""
+        """Load a graph for the CPU alone. ONNX Runtime's GPU build would otherwise choose a provider itself."""
         return super().load(name, options, [self.execution_provider])
 
     def weight_options(self) -> Any:
-        """For a session that holds the model's weights."""
+        """Return the options for a session that holds the model's weights."""
         options = self.session_options()
         if self.low_memory:
             options.add_session_config_entry("session.disable_prepacking", "1")
@@ -135,7 +146,7 @@ class CpuProvider(Provider):
         return options
 
     def _memory_is_short(self) -> bool:
-        """Whether float32 copies of the 16-bit weights would crowd the machine."""
+        """Say whether float32 copies of the 16-bit weights would take too much of the free memory."""
         if self.build.dtype == "float32" or self.build.recipe.quantize:
             return False
         stored = sum(extent.size for file in self.bundle.decoder_weights for extent in file.extents.values())
@@ -157,4 +168,5 @@ class CpuProvider(Provider):
         return CacheSize(max(FEWEST_SLOTS, slots), context, self.step_sizes.chunk)
 
     def _rows_of(self, logits: int) -> int:
+        """Return how many rows a product takes, if it is to give about this many logits."""
         return max(_FEWEST_ROWS, logits // self._vocabulary)

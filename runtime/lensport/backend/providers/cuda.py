@@ -1,4 +1,4 @@
-"""An NVIDIA GPU. The sessions share one copy of the weights, and one stream."""
+"""The CUDA provider, for an NVIDIA GPU. Its sessions share one copy of the weights, and one stream."""
 
 import contextlib
 import io
@@ -25,7 +25,9 @@ from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.errors import EngineStopped, LensportError, first_line
 
-_TURING, _AMPERE = 75, 80
+# These are compute capabilities, as NVIDIA writes them after `sm`.
+_TURING = 75
+_AMPERE = 80
 # ONNX Runtime 1.32's x86-64 wheel has no PTX for the driver to compile. Its kernels for sm80 run on any later sm8x.
 _CARDS = {
     "sm75 (T4, RTX 20)": (75,),
@@ -36,6 +38,8 @@ _CARDS = {
 
 
 class CudaProvider(Provider):
+    """A bundle on one NVIDIA GPU."""
+
     title = "CUDA"
     execution_provider = "CUDAExecutionProvider"
 
@@ -43,6 +47,7 @@ class CudaProvider(Provider):
         super().__init__(bundle, options)
         if self.execution_provider not in self.ort.get_available_providers():
             raise ProviderUnavailable("this is ONNX Runtime's CPU build; install 'lensport[gpu]' in its place")
+        # ONNX Runtime is kept quiet, since any failure here is reported once, as an error of our own.
         self.ort.set_default_logger_severity(4)
         with contextlib.redirect_stdout(io.StringIO()):
             self.ort.preload_dlls()
@@ -66,9 +71,11 @@ class CudaProvider(Provider):
         return fit_to_card(graphs, self.memory, slots, context).backend()
 
     def portable(self, slots: int, context: int) -> Backend:
-        """Its cache grows with use, so a request that outgrows the card fails by itself."""
-        bundle, budget = self.bundle, StepBudget.of_scale(1)
-        size, vocabulary = CacheSize(max(FEWEST_SLOTS, slots), context, budget.sizes.chunk), len(bundle.unembedding)
+        """Build the portable path. Its cache grows with use, so a request that outgrows the card fails by itself."""
+        bundle = self.bundle
+        budget = StepBudget.of_scale(1)
+        size = CacheSize(max(FEWEST_SLOTS, slots), context, budget.sizes.chunk)
+        vocabulary = len(bundle.unembedding)
         options = self.session_options()
         if self.build.dtype == "bfloat16":
             # Its products are float32, and a widened copy of the model would not fit most cards.
@@ -92,7 +99,7 @@ class CudaProvider(Provider):
         )
 
     def require_working(self) -> None:
-        """After an error such as an illegal address, every later CUDA call of the process fails in the same way."""
+        """Check the GPU. After an error such as an illegal address, every later CUDA call of the process fails too."""
         self.memory.forget_error()
         try:
             self.memory.synchronize()
@@ -100,16 +107,18 @@ class CudaProvider(Provider):
             raise EngineStopped(f"the GPU failed, and the server must be restarted: {error}") from error
 
     def session(self, name: str, options: Any = None) -> Session:
+        """Load one of the bundle's graphs, over the shared weights and on the shared stream."""
         options = options or self.session_options()
         for key, value in self._weights.items():
             options.add_initializer(key, value)
-        # Those that the session loads itself then bypass its pool, which would keep them after they are reordered.
+        # Weights that the session loads itself then bypass its pool, which would keep them after they are reordered.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         place = ("cuda", self.options.device_id)
         return Session(self.load(name, options, self.providers), place, record=self.memory.record, kept=self._weights)
 
     @property
     def providers(self) -> list[Any]:
+        """The execution providers and their options, as ONNX Runtime takes them."""
         options = {
             "device_id": str(self.options.device_id),
             "user_compute_stream": str(self.memory.stream.value),
@@ -126,7 +135,8 @@ class CudaProvider(Provider):
 
         Quantized experts are left to the one session that runs them, which keeps only its reordered copy.
         """
-        bundle, key = self.bundle, self.build.unembedding_key
+        bundle = self.bundle
+        key = self.build.unembedding_key
         require_room_for_weights(bundle, self.memory)
         files = [bundle.embeddings, *bundle.decoder_weights]
         arrays = {name: file[name] for file in files for name in file.extents}
@@ -138,13 +148,15 @@ class CudaProvider(Provider):
         return {name: self._lend(buffer) for name, buffer in buffers.items()}
 
     def _lend(self, buffer: Buffer) -> Any:
-        """ONNX Runtime shares only memory that it does not own itself."""
+        """Wrap a buffer as an `OrtValue` without handing it over. Sessions share only memory that they don't own."""
         value = self.ort.OrtValue.from_dlpack(CudaTensor(buffer, self.options.device_id))
         value.owner = buffer
         return value
 
     def _require_kernels(self) -> None:
-        found, version = self.memory.architecture, self.ort.__version__
+        """Refuse a GPU for which ONNX Runtime lacks a kernel that this bundle needs."""
+        found = self.memory.architecture
+        version = self.ort.__version__
         is_known_wheel = release_of(version) == [1, 32] and platform.machine().lower() in ("x86_64", "amd64")
         if found < _TURING or (is_known_wheel and not any(found in numbers for numbers in _CARDS.values())):
             missing = f"ONNX Runtime {version} has no kernels for this GPU's architecture, sm{found}"
@@ -158,7 +170,7 @@ class CudaProvider(Provider):
                 raise ProviderUnavailable(f"{too_old}; export with --dtype float16")
 
     def _probe(self) -> None:
-        """Run one kernel. Without its libraries the GPU wheel still lists CUDA, so only a session tells."""
+        """Run one small graph. The GPU build lists CUDA even when its libraries are missing, so only a run can tell."""
         dtype = np.float16 if self.build.dtype == "float16" else np.float32
         inputs = {"state": np.zeros((1, 1, 1), dtype), "pads": np.ones(6, np.int64)}
         try:

@@ -21,13 +21,17 @@ from lensport.backend.providers.provider import ProviderUnavailable
 from lensport.backend.session import Call, CapturedRun
 from lensport.errors import LensportError, first_line
 
-# ONNX Runtime's pool doubles as it grows, which weights and caches can't afford.
+# Buffers of this size or more come straight from CUDA. ONNX Runtime's pool doubles as it grows, which would waste too
+# much for weights and caches.
 _SMALLEST_UNPOOLED = 2**20
-# The CUDA runtime's own numbers.
-_TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = 1, 2, 3
+# These are the CUDA runtime's own constants.
+_TO_DEVICE = 1
+_TO_HOST = 2
+_WITHIN_DEVICE = 3
 _NON_BLOCKING_STREAM = 1
 _CAPTURE_THIS_THREAD = 1
-_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
+_MAJOR_ATTRIBUTE = 75
+_MINOR_ATTRIBUTE = 76
 # The first run grows the session's pool and tunes its kernels. The second shows that the pool has settled.
 _RUNS_BEFORE_CAPTURE = 2
 
@@ -50,7 +54,8 @@ class CudaRuntime:
             raise ProviderUnavailable(f"{self._text_of(status)}; CUDA 13 needs NVIDIA's driver 580 or later")
         if device_id >= count.value:
             raise ProviderUnavailable(f"there is no device {device_id}; CUDA finds {count.value}, numbered from 0")
-        self._ort, self._device_id = ort, device_id
+        self._ort = ort
+        self._device_id = device_id
         self.stream = ctypes.c_void_p()
         self._call("cudaStreamCreateWithFlags", ctypes.byref(self.stream), _NON_BLOCKING_STREAM)
         self._without_waiting = ort.RunOptions()
@@ -70,6 +75,7 @@ class CudaRuntime:
         return free.value, total.value
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+        """Allocate a buffer without clearing it. It is freed when nothing refers to it any more."""
         size = max(1, math.prod(shape) * dtype.itemsize)
         if size < _SMALLEST_UNPOOLED:
             value = self._ort.OrtValue.ortvalue_from_shape_and_type([size], np.uint8, "cuda", self._device_id)
@@ -90,7 +96,7 @@ class CudaRuntime:
         return buffer
 
     def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
-        """CUDA has taken its own copy of pageable memory when the call returns, so the array may then change."""
+        """Queue a copy to the device. CUDA has read the array by the time this returns, so it may then change."""
         source = np.ascontiguousarray(array, buffer.dtype)
         self._transfer(buffer.address, source.ctypes.data, source.nbytes, _TO_DEVICE)
 
@@ -111,14 +117,15 @@ class CudaRuntime:
         self._call("cudaMemcpy2DAsync", *ends, width, rows, _WITHIN_DEVICE, self.stream)
 
     def synchronize(self) -> None:
+        """Wait for all the work on the stream."""
         self._call("cudaStreamSynchronize", self.stream)
 
     def forget_error(self) -> None:
-        """CUDA keeps a failure, such as running out of memory, for the next kernel launch to find and report."""
+        """Clear the last failure, such as running out of memory. The next kernel launch would report it again."""
         self._library.cudaGetLastError()
 
     def record(self, call: Call) -> CapturedRun:
-        """Capture a call as a CUDA graph, whose replay returns without waiting for it.
+        """Capture a call as a CUDA graph, and return a function that launches it without waiting.
 
         The graph's working memory stays in its session's pool, which never shrinks. Other runs may use that memory in
         between, since all of them are on one stream.
@@ -132,9 +139,8 @@ class CudaRuntime:
             log.warning("a CUDA graph was not captured, so its shape runs slower: %s", first_line(error))
             self.forget_error()
             return call.run
-        weakref.finalize(
-            executable, self._library.cudaGraphExecDestroy, ctypes.c_void_p(executable.value)
-        ).atexit = False
+        finalizer = weakref.finalize(executable, self._library.cudaGraphExecDestroy, ctypes.c_void_p(executable.value))
+        finalizer.atexit = False
         return partial(self._launch, executable, call)
 
     def _capture(self, call: Call) -> ctypes.c_void_p:
@@ -149,7 +155,7 @@ class CudaRuntime:
         return executable
 
     def _launch(self, executable: ctypes.c_void_p, _call: Call) -> None:
-        """The call is only held, so that the buffers which the graph points into stay alive."""
+        """Launch a captured graph. `_call` is passed only to keep alive the buffers that the graph points into."""
         self._call("cudaGraphLaunch", executable, self.stream)
 
     def _transfer(self, target: int, source: int, size: int, direction: int) -> None:
@@ -166,7 +172,7 @@ class CudaRuntime:
 
 
 def _rectangle(buffer: Buffer, columns: int) -> tuple[ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t]:
-    """Some columns of a `[rows, columns]` buffer as CUDA describes them: a row's bytes, theirs, and the rows."""
+    """Describe some columns of a `[rows, columns]` buffer as CUDA's pitch and width in bytes, and its height."""
     rows, all_columns = buffer.shape
     size = buffer.dtype.itemsize
     return ctypes.c_size_t(all_columns * size), ctypes.c_size_t(columns * size), ctypes.c_size_t(rows)

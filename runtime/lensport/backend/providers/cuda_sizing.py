@@ -15,12 +15,15 @@ from lensport.backend.providers.half_graphs import HalfGraphs, HalfPath, StepBud
 from lensport.backend.providers.provider import DoesNotFit
 from lensport.bundle.folder import Bundle
 
-# Of the card, for the captured graphs, for kernels that CUDA loads at their first use, and for gaps in the pools.
+# This share of the card is left for the captured graphs, for kernels that CUDA loads late, and for gaps in the pools.
 _RESERVE = 0.04
+# Steps of these multiples of the smallest are tried, the largest first.
 _LARGER_SCALES = (8, 4, 2)
-# With its scale, for each weight in a block of 32.
+# After a rehearsal runs out of memory, the next cache is at most this share of its size.
+_SHRINK = 0.8
+# Each block of 32 quantized weights also has a scale of 2 bytes.
 _BYTES_A_WEIGHT = {"int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
-# The least that the smallest step and the smallest cache were seen to take, for a model that is worth this check.
+# The smallest step and cache were seen to take at least this share of a large model's weights.
 _SHARE_FOR_SMALLEST_STEP = 0.03
 _OUT_OF_MEMORY = ("out of memory", "Failed to allocate", "ALLOC_FAILED")
 
@@ -34,7 +37,10 @@ def require_room_for_weights(bundle: Bundle, runtime: CudaRuntime) -> None:
 
 
 def fit_to_card(graphs: HalfGraphs, runtime: CudaRuntime, slots: int, context: int) -> HalfPath:
-    """The largest cache that fits, up to this size, and then the largest steps. The result has been rehearsed."""
+    """Find the largest cache that fits, up to the size asked for, and then the largest steps.
+
+    The path that is returned has already run its largest step, so its memory will not grow.
+    """
     at_start, total = runtime.free_and_total_bytes()
     reserve = int(_RESERVE * total)
 
@@ -42,6 +48,7 @@ def fit_to_card(graphs: HalfGraphs, runtime: CudaRuntime, slots: int, context: i
         return runtime.free_and_total_bytes()[0] - reserve
 
     def rehearsed(size: CacheSize, budget: StepBudget) -> HalfPath | None:
+        """Build a path and run its largest step, or return None if the card runs out of memory."""
         try:
             path = HalfPath(graphs, size, budget)
             path.rehearse()
@@ -53,6 +60,7 @@ def fit_to_card(graphs: HalfGraphs, runtime: CudaRuntime, slots: int, context: i
         return path
 
     def room_for_cache(path: HalfPath | None) -> int:
+        """Return the bytes that a cache could have in place of this path's own."""
         return -1 if path is None else room() + path.size.nbytes(graphs.states)
 
     small = StepBudget.of_scale(1)
@@ -65,7 +73,7 @@ def fit_to_card(graphs: HalfGraphs, runtime: CudaRuntime, slots: int, context: i
         path = rehearsed(size, small)
         if path is not None and room() >= 0:
             break
-        available = room_for_cache(path) if path else int(0.8 * size.nbytes(graphs.states))
+        available = room_for_cache(path) if path else int(_SHRINK * size.nbytes(graphs.states))
         del path
     else:
         weights = _weight_bytes(graphs.bundle)
@@ -91,8 +99,9 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def does_not_fit(bundle: Bundle, needed: int, free: int) -> DoesNotFit:
-    """The refusal, with the first of the export's options that would save enough."""
-    shortfall, quantize = needed - free, bundle.manifest.lensport.recipe.quantize
+    """Build the error for a model that does not fit, naming the first export option that would save enough."""
+    shortfall = needed - free
+    quantize = bundle.manifest.lensport.recipe.quantize
     savings = _savings(bundle)
     amounts = f"this model needs at least {needed / 1e9:.1f} GB on the GPU, which has {free / 1e9:.1f} GB free"
     for option, saved in savings.items():
@@ -104,7 +113,7 @@ def does_not_fit(bundle: Bundle, needed: int, free: int) -> DoesNotFit:
 
 
 def _savings(bundle: Bundle) -> dict[str, float]:
-    """The bytes that each choice of options would save, those that cost least accuracy first."""
+    """Estimate the bytes that each choice of export options would save, in order of increasing loss of accuracy."""
     build = bundle.manifest.lensport
     matrices = [e for file in bundle.decoder_weights for e in file.extents.values() if len(e.shape) > 1]
     stored = sum(extent.size for extent in matrices)
@@ -112,10 +121,12 @@ def _savings(bundle: Bundle) -> dict[str, float]:
     halved = (stored + _embedding_bytes(bundle)) / 2 if build.dtype == "float32" else 0
     savings = {"--dtype bfloat16": halved} if halved and not build.recipe.quantize else {}
     narrow, narrowed = ("--dtype bfloat16 ", _embedding_bytes(bundle) / 2) if halved else ("", 0)
-    option, saved = narrow, narrowed
+    option = narrow
+    saved = narrowed
     for kind, size in _BYTES_A_WEIGHT.items():
         if size < bytes_a_weight:
-            option, saved = f"{narrow}--quantize {kind} ", narrowed + stored * (1 - size / bytes_a_weight)
+            option = f"{narrow}--quantize {kind} "
+            saved = narrowed + stored * (1 - size / bytes_a_weight)
             savings[option.strip()] = saved
     savings[f"{option}--sites for every fourth block"] = saved + 0.75 * _lens_bytes(bundle)
     return savings

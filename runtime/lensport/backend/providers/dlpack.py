@@ -1,4 +1,4 @@
-"""GPU memory of our own, lent to ONNX Runtime by DLPack."""
+"""Lend GPU memory that lensport owns to ONNX Runtime, through DLPack."""
 
 import ctypes
 from typing import Any
@@ -7,7 +7,9 @@ from lensport.backend.buffers import Buffer
 from lensport.backend.memory import host_view
 from lensport.bundle.tensors import BFLOAT16
 
-_CUDA, _BFLOAT = 2, 4
+# These are DLPack's `kDLCUDA` and `kDLBfloat`.
+_CUDA = 2
+_BFLOAT = 4
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -26,10 +28,15 @@ class _Header(ctypes.Structure):
 
 
 class CudaTensor:
-    """NumPy describes the buffer without reading it, and only the device and bfloat16 are then put right."""
+    """A GPU buffer that can be exported through DLPack.
+
+    NumPy builds the description as if the buffer were on the host, without reading it. Only the device, and the type of
+    a bfloat16 buffer, are then corrected.
+    """
 
     def __init__(self, buffer: Buffer, device_id: int) -> None:
-        self._buffer, self._device_id = buffer, device_id
+        self._buffer = buffer
+        self._device_id = device_id
 
     def __dlpack__(self, **_: Any) -> Any:
         capsule = host_view(self._buffer).__dlpack__()

@@ -26,35 +26,40 @@ from lensport.backend.sampling import SamplingParams
 from lensport.backend.session import Session
 from lensport.bundle import layout
 
-# The edits at one site that a captured step can have. A step with more is an ordinary run.
+# Steps are captured with these numbers of edits at one site. A step with more is an ordinary run.
 _CAPTURED_ROUNDS = (0, 1, 2, 4)
-# A server's default limits, which are the most that a rehearsal asks for.
+# A rehearsal asks for as much as a server's default limits allow.
 _LARGEST_K = _MOST_PINS = 256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepBudget:
-    """A step's sizes, with the most logits that one product of its readout gives."""
+    """The limits on a step, together with the most logits that one product of its readout may give."""
 
     sizes: StepSizes
     logits: int
 
     @classmethod
     def of_scale(cls, scale: int) -> "StepBudget":
-        """At scale 1 a product has about 100 rows, so that its arithmetic takes as long as reading its weights."""
+        """Return the budget for steps that are `scale` times the smallest.
+
+        At scale 1, a product over a large vocabulary has about 100 rows. With fewer, reading the weights would take
+        longer than the arithmetic.
+        """
         sizes = StepSizes(tokens=256 * scale, chunk=min(512, 128 * scale), first_chunk=32, readout_rows=16384)
         return cls(sizes=sizes, logits=2**24 * scale)
 
 
 class HalfGraphs:
-    """The sessions and the lenses, from which a back end of any size can be made.
+    """The sessions and the lenses on the device, from which a backend of any size can be made.
 
     One session runs every step of the decoder. CUDA's kernel for quantized experts reorders their weights, so a second
     session would hold a second copy of them, as well as a second pool of working memory.
     """
 
     def __init__(self, provider: Provider, memory: Memory, session_of: Callable[[str], Session]) -> None:
-        self.bundle, self.memory = provider.bundle, memory
+        self.bundle = provider.bundle
+        self.memory = memory
         self.dtype = provider.build.dtype
         self.states = provider.fused_states(self.dtype)
         self.decoder = session_of(layout.fused_decoder(self.dtype))
@@ -63,13 +68,16 @@ class HalfGraphs:
 
 
 class HalfPath:
-    """The graphs with a cache and a step's buffers."""
+    """The graphs together with a cache and step buffers of one size. Several may be tried before one fits."""
 
     def __init__(self, graphs: HalfGraphs, size: CacheSize, budget: StepBudget) -> None:
-        self.size, self.budget = size, budget
-        self._graphs, self._shape = graphs, DecoderShape.of(graphs.bundle)
+        self.size = size
+        self.budget = budget
+        self._graphs = graphs
+        self._shape = DecoderShape.of(graphs.bundle)
         self._max_tokens = budget.sizes.tokens + size.slots
-        memory, cache = graphs.memory, SlotCache(graphs.memory, graphs.states, size)
+        memory = graphs.memory
+        cache = SlotCache(graphs.memory, graphs.states, size)
         self._decoder = FusedDecoder(memory, graphs.decoder, cache, self._shape, self._max_tokens)
         self.readout = HalfReadout(
             memory, graphs.readout, graphs.bundle, max_logits=budget.logits, max_draws=size.slots
@@ -95,8 +103,10 @@ class HalfPath:
             self._rehearse_decoder(tokens)
 
     def backend(self) -> Backend:
-        """Capture every generation step, and hold the captured readout to the float32 one."""
-        graphs, size, bundle = self._graphs, self.size, self._graphs.bundle
+        """Capture every size of generation step, check the captured readout against float32, and return the backend."""
+        graphs = self._graphs
+        size = self.size
+        bundle = self._graphs.bundle
         # Before format 3, a round of edits copies its number from the host, which a CUDA graph can't hold.
         steps = self._decoder.capture(_CAPTURED_ROUNDS if bundle.manifest.lensport.format_version >= 3 else [0])
         for step in steps:
@@ -122,15 +132,23 @@ class HalfPath:
         )
 
     def _rehearse_decoder(self, tokens: int) -> StepActivations:
-        """An edited step of up to so many tokens, at the end of the context, and spread over all the slots."""
-        size, shape = self.size, self._shape
+        """Run the most demanding step of up to `tokens` tokens: edited, at the context's end, and using every slot."""
+        size = self.size
+        shape = self._shape
         counts = [1] * min(size.slots, tokens)
         for slot in range(len(counts)):
             counts[slot] = min(size.chunk, size.context, tokens - sum(counts) + 1)
-        nothing = Edit(0, np.zeros((shape.edit_rows, shape.width), np.float32), None, needs_twin=False)
+        zeros = np.zeros((shape.edit_rows, shape.width), np.float32)
+        nothing = Edit(site=0, vectors=zeros, positions=None, needs_twin=False)
         edits = tuple(replace(nothing, site=site) for site in range(shape.sites)) * 2
         seqs = [
-            SequenceInput(slot, size.context - count, [0] * count, size.context, () if slot else edits)
+            SequenceInput(
+                slot=slot,
+                start=size.context - count,
+                token_ids=[0] * count,
+                max_length=size.context,
+                edits=edits if slot == 0 else (),
+            )
             for slot, count in enumerate(counts)
         ]
         activations = self._decoder.run(seqs, project=True)

@@ -1,4 +1,4 @@
-"""What every execution provider offers, and ONNX Runtime itself."""
+"""The base class of the execution providers, and the import of ONNX Runtime itself."""
 
 import os
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from lensport.bundle.folder import Bundle
 from lensport.errors import LensportError, first_line
 from lensport_schemas.manifest import State
 
-# Of the host's free memory, where the cached prefixes lie in it.
+# Cached prefixes that are kept on the host may take this share of its free memory.
 _SHARE_FOR_PREFIXES = 0.125
 
 
@@ -24,7 +24,7 @@ class DoesNotFit(LensportError):
 
 
 def onnx_runtime() -> Any:
-    """Imported late, so that a missing extra is one line, and never with telemetry."""
+    """Import ONNX Runtime with its telemetry off. The import is late so that a missing extra gives a short error."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         import onnxruntime
@@ -36,20 +36,25 @@ def onnx_runtime() -> Any:
 
 
 class Provider(ABC):
-    """One bundle on one device. Making one raises `ProviderUnavailable` where the device can't be used."""
+    """One bundle on one device, from which a backend can be built.
+
+    The constructor raises `ProviderUnavailable` if the device can't be used.
+    """
 
     title: ClassVar[str]
-    # ONNX Runtime's name for it.
+    # This is ONNX Runtime's name for the provider.
     execution_provider: ClassVar[str]
-    # Export has run only the CPU's kernels, so any others get a longer proof at start-up.
+    # An export runs only the CPU's kernels, so other providers get a longer check at start-up.
     validated_at_export: ClassVar[bool] = False
 
     def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
-        self.bundle, self.options = bundle, options
+        self.bundle = bundle
+        self.options = options
         self.build = bundle.manifest.lensport
         self.warnings: list[str] = []
         self.ort = onnx_runtime()
-        needed, found = self.build.min_onnxruntime, self.ort.__version__
+        needed = self.build.min_onnxruntime
+        found = self.ort.__version__
         if release_of(found) < release_of(needed):
             raise LensportError(f"this bundle needs ONNX Runtime {needed}, not {found}")
 
@@ -60,33 +65,36 @@ class Provider(ABC):
 
     @abstractmethod
     def fused(self, slots: int, context: int) -> Backend:
-        """The fast path, with up to that many cache slots of that many tokens."""
+        """Build the fast path, with up to `slots` cache slots of up to `context` tokens."""
 
     @abstractmethod
     def portable(self, slots: int, context: int) -> Backend:
-        """The same for `decoder.onnx`, which has only standard operators."""
+        """Build the portable path, over `decoder.onnx`, with the same limits as `fused`."""
 
     @abstractmethod
     def require_working(self) -> None:
-        """After a failed step: raise `EngineStopped` if the device can run no other."""
+        """Raise `EngineStopped` if the device can run no more steps. The engine calls this after a step has failed."""
 
     def why_not_fused(self) -> str | None:
+        """Return the reason why the fast path can't serve this bundle here, or None if it can."""
         if self.build.format_version < 2:
             return "this bundle is of format 1; export it again"
         return self.build.unfused_reason
 
     def session_options(self) -> Any:
+        """Return new `SessionOptions` with the settings that all of this provider's sessions share."""
         options = self.ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
-        # A pattern is kept for every input shape ever seen, and shapes here vary without end.
+        # ONNX Runtime would keep a memory plan for every input shape that it ever saw, and shapes here vary without
+        # end.
         options.enable_mem_pattern = False
         # The sessions take turns, and one's spinning threads would hold the cores that the next needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         return options
 
     def load(self, name: str, options: Any, providers: list[Any] | None = None) -> Any:
-        """ONNX Runtime's session for one of the bundle's graphs."""
+        """Create ONNX Runtime's session for one of the bundle's graphs."""
         path = self.bundle.folder / name
         try:
             session = self.ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
@@ -100,11 +108,12 @@ class Provider(ABC):
         options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 
     def fused_states(self, dtype: str) -> list[State]:
+        """Return the states of the fused decoder that computes in this dtype."""
         return next(graphs.states for graphs in self.build.fused if graphs.dtype == dtype)
 
 
 def tokens_worth_caching(states: list[State]) -> int:
-    """How many tokens the prefix cache may hold, where its slots take the host's memory as they fill."""
+    """Return how many tokens the prefix cache may hold, if its slots take the host's memory as they fill."""
     attention = [state for state in states if "length" in state.shape]
     one_slot = CacheSize(slots=1, context=1, chunk=0)
     bytes_a_token = max(1, one_slot.nbytes(attention) // one_slot.capacity)
@@ -112,4 +121,5 @@ def tokens_worth_caching(states: list[State]) -> int:
 
 
 def release_of(version: str) -> list[int]:
+    """Return a version's major and minor numbers, such as `[1, 32]` for 1.32.1."""
     return [int(part) for part in version.split(".")[:2]]

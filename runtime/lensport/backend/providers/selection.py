@@ -15,7 +15,7 @@ _BY_NAME: dict[str, type[Provider]] = {"cuda": CudaProvider, "webgpu": WebGpuPro
 
 
 def open_provider(bundle: Bundle, options: BackendOptions) -> tuple[Provider, list[str]]:
-    """Also gives the reason for each GPU provider that is installed and was passed over."""
+    """Return the provider to use, and the reason why each installed GPU provider before it was passed over."""
     passed_over: list[str] = []
     *preferred, last = _candidates(options)
     for kind in preferred:
@@ -33,7 +33,7 @@ def _candidates(options: BackendOptions) -> Iterator[type[Provider]]:
     if options.provider != "auto":
         yield _BY_NAME[options.provider]
     elif options.device_id:
-        # Whoever names a card wants no other device.
+        # A user who names a card wants no other device.
         yield CudaProvider
     else:
         if CudaProvider.execution_provider in onnx_runtime().get_available_providers():

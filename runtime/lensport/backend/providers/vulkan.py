@@ -7,7 +7,7 @@ a virtual machine, whose display device has no driver, that is Mesa's software o
 import ctypes
 
 _INSTANCE_CREATE_INFO = 1
-# Integrated, discrete and virtual GPUs. 4 is a CPU.
+# These device types are integrated, discrete and virtual GPUs. Type 4 is a CPU.
 _GPU_TYPES = (1, 2, 3)
 _MOST_DEVICES = 64
 
@@ -25,7 +25,7 @@ class _Properties(ctypes.Structure):
 
 
 def device_types() -> list[int]:
-    """Each device's `VkPhysicalDeviceType`. There are none without Vulkan's loader, or without a driver."""
+    """Return each device's `VkPhysicalDeviceType`. The list is empty without Vulkan's loader or without a driver."""
     try:
         vulkan = ctypes.CDLL("libvulkan.so.1")
     except OSError:
@@ -33,7 +33,8 @@ def device_types() -> list[int]:
     instance = ctypes.c_void_p()
     if vulkan.vkCreateInstance(ctypes.byref(_InstanceInfo(_INSTANCE_CREATE_INFO)), None, ctypes.byref(instance)):
         return []
-    count, devices = ctypes.c_uint32(_MOST_DEVICES), (ctypes.c_void_p * _MOST_DEVICES)()
+    count = ctypes.c_uint32(_MOST_DEVICES)
+    devices = (ctypes.c_void_p * _MOST_DEVICES)()
     failed = vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), devices)
     types = []
     for device in [] if failed else devices[: count.value]:

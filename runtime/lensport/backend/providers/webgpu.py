@@ -1,4 +1,4 @@
-"""Apple, AMD, Intel and NVIDIA GPUs, through ONNX Runtime's WebGPU plug-in.
+"""The WebGPU provider, for Apple, AMD, Intel and NVIDIA GPUs, through ONNX Runtime's plug-in.
 
 The weights stay in float16 on the device, and all arithmetic is in float32. WebGPU's float16 products also add up in
 float16, which over 2,048 terms is 30 times as far off as rounding the sum once.
@@ -26,9 +26,9 @@ from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.errors import EngineStopped, LensportError, first_line
 
-# The plug-in's own switch.
+# The plug-in itself reads this environment variable.
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
-# Small, since the same GPU draws the user's screen, and the system resets one that is busy for seconds.
+# Steps are small, since the same GPU draws the user's screen, and the system resets a GPU that is busy for seconds.
 _STEP_SIZES = StepSizes(tokens=128, chunk=128, first_chunk=4, readout_rows=1024)
 # From 32 tokens on, the plug-in's attention takes another kernel. On Mesa's software driver that one is wrong for every
 # token past the first subgroup, so it has never been seen to work.
@@ -43,7 +43,7 @@ def is_installed() -> bool:
 
 
 class SingleSequenceProvider(Provider):
-    """WebGPU's graphs over whole tensors. They also run on a CPU, which is how an export validates them."""
+    """A provider that runs WebGPU's graphs, on any device. An export validates those graphs with it on the CPU."""
 
     device = "cpu"
 
@@ -51,7 +51,8 @@ class SingleSequenceProvider(Provider):
         return self.ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
 
     def fused(self, slots: int, context: int) -> Backend:
-        bundle, states = self.bundle, self.build.webgpu_states
+        bundle = self.bundle
+        states = self.build.webgpu_states
         size = CacheSize(max(FEWEST_SLOTS, slots), context, _STEP_SIZES.chunk)
         plain, editing = [self.opaque_session(name, widen_late=True) for name in layout.WEBGPU_DECODERS]
         longest_run = _LONGEST_RUN_OF_QUANTIZED_EXPERTS if bundle.quantized_experts else _LONGEST_RUN
@@ -73,7 +74,10 @@ class SingleSequenceProvider(Provider):
         raise LensportError("WebGPU has no portable decoder; use --provider cpu")
 
     def opaque_session(self, name: str, *, widen_late: bool = False) -> OpaqueSession:
-        """The decoders take the weights as inputs, since WebGPU's sessions can't share an initializer."""
+        """Load a graph, and upload the weights that it names if they are not on the device yet.
+
+        The graphs take their weights as inputs, since WebGPU's sessions can't share an initializer.
+        """
         options = self.session_options()
         if widen_late:
             self.widen_late(options)
@@ -95,6 +99,8 @@ class SingleSequenceProvider(Provider):
 
 
 class WebGpuProvider(SingleSequenceProvider):
+    """A bundle on the GPU that the WebGPU plug-in chooses."""
+
     title = "WebGPU"
     execution_provider = "WebGpuExecutionProvider"
     device = "webgpu"
@@ -143,7 +149,7 @@ class WebGpuProvider(SingleSequenceProvider):
         return options
 
     def _find_adapter(self) -> tuple[Any, bool]:
-        """The plug-in's device, and whether it computes in software, which only `--provider webgpu` may allow."""
+        """Return the plug-in's device, and whether it is a software one, which only `--provider webgpu` may use."""
         _register_plugin()
         found = [each for each in self.ort.get_ep_devices() if each.ep_name == self.execution_provider]
         gpus = [each for each in found if each.device.type == self.ort.OrtHardwareDeviceType.GPU]
@@ -156,7 +162,7 @@ class WebGpuProvider(SingleSequenceProvider):
         raise ProviderUnavailable(f"no GPU was found{needs}; {software}")
 
     def _run_probe(self) -> None:
-        """A lost device may raise no error and compute nothing, so the result is checked."""
+        """Run a small graph and check its result, since a lost device may compute nothing and raise no error."""
         ones = np.ones((1, 1, 1, 4), np.float32)
         inputs = {"state": ones, "length": np.array([1]), "zeros_shape": np.array(ones.shape)}
         if self._probe.run(inputs, ["resized"])["resized"].sum() != ones.size:

@@ -1,6 +1,6 @@
-"""Hold the 16-bit readout to the float32 one, which runs on the CPU, on the same rows.
+"""Check the 16-bit readout against the float32 one, which runs on the CPU, on the same rows.
 
-Golden values can't do that: a 16-bit decoder's rounding is far larger than what a readout may add to it.
+The golden values can't do that, because a 16-bit decoder's rounding is far larger than the error allowed to a readout.
 """
 
 from dataclasses import replace
@@ -16,17 +16,22 @@ from lensport.backend.sampling import SamplingParams, uniform_table
 from lensport.bundle.folder import Bundle
 from lensport.errors import LensportError
 
-_ROWS, _TOP_K, _DRAWS = 16, 8, 4
-# In standard deviations of the row. One bfloat16 product alone is off by more than 0.005.
+_ROWS = 16
+_TOP_K = 8
+_DRAWS = 4
+# The tolerance is in standard deviations of the row. One bfloat16 product alone is off by more than 0.005.
 _TOLERANCE = 1e-3
+# This share of the largest logit allows for float32's own rounding, where a row's logits all lie far from zero.
+_FLOAT32_TOLERANCE = 1e-5
 
 
 def require_agreement(
     readout: HalfReadout, memory: Memory, vectors: Buffer, dense: DenseReadout, bundle: Bundle
 ) -> None:
-    """Each shape is run on two sets of rows, so a captured graph that froze its inputs fails.
+    """Raise an error unless the two readouts agree on top tokens, pins, normalizers and samples.
 
-    The rows are written to the start of `vectors`, which is the buffer that the readout was captured over.
+    Each shape is run on two sets of random rows, so a captured graph that froze its inputs fails. The rows are written
+    to the start of `vectors`, which is the buffer that the readout was captured over.
     """
     residuals = np.random.default_rng(0).standard_normal((2 * _ROWS, bundle.width), np.float32)
     memory.write(vectors.rows(0, len(residuals)), residuals)
@@ -36,8 +41,8 @@ def require_agreement(
     for index, rows in enumerate(np.arange(2 * _ROWS).reshape(2, -1)):
         logits = dense.logits(on_host, rows)
         real = logits[:, np.isfinite(logits[0])]
-        slack = _TOLERANCE * real.std(1, keepdims=True) + 1e-5 * np.abs(real).max(1, keepdims=True)
-        draws = [SamplingParams(0.5 * (1 + row), row, index) for row in range(_DRAWS)]
+        slack = _TOLERANCE * real.std(1, keepdims=True) + _FLOAT32_TOLERANCE * np.abs(real).max(1, keepdims=True)
+        draws = [SamplingParams(temperature=0.5 * (1 + row), seed=row, index=index) for row in range(_DRAWS)]
         sampling = [Query(rows[row : row + 1], 1, sampling=draw) for row, draw in enumerate(draws)]
         plain = Query(rows, _TOP_K)
         for query in (plain, replace(plain, words_only=True), replace(plain, pinned_ids=pins, normalize=True)):
@@ -53,7 +58,7 @@ def require_agreement(
 
 
 def _compare(ours: Reading, theirs: Reading, query: Query, logits: Floats, slack: Floats) -> dict[str, bool]:
-    """Tokens and ranks may differ only by near ties."""
+    """Say for each kind of result whether it agrees. Tokens and ranks may differ only where logits nearly tie."""
 
     def close(first: Floats, second: Floats) -> bool:
         return bool(np.isclose(first, second, rtol=0, atol=slack).all())
@@ -74,6 +79,7 @@ def _compare(ours: Reading, theirs: Reading, query: Query, logits: Floats, slack
 
 
 def _is_sample(token_id: int, logits: Floats, draw: SamplingParams, table: np.ndarray, slack: float) -> bool:
+    """Say whether the token wins the Gumbel-max trick, to within `slack`, under the noise that the device uses."""
     uniform = sum(table[offset : offset + len(logits)] for offset in draw.offsets()) % 1
     perturbed = logits - draw.temperature * np.log(-np.log(uniform))
     return 0 <= token_id < len(logits) and bool(perturbed[token_id] >= perturbed.max() - slack)

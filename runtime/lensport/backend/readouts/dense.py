@@ -1,4 +1,8 @@
-"""The whole vocabulary's logits in float32: the readout that answers every query, and that the screens are held to."""
+"""The dense readout computes the whole vocabulary's logits in float32.
+
+It can answer any query, and it is the reference against which the screens are checked. Each row costs
+`vocabulary * width` multiplications.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,17 +27,24 @@ _OUTPUTS = ("top_ids", "top_logits", "log_normalizers", "sample_logits", "pinned
 
 
 class DenseReadout:
-    """`session` is `readout.onnx`, or with `ranks_on_host` `scores.onnx`, which leaves the pins' ranks to NumPy."""
+    """The `Readout` that uses no screen.
+
+    `session` runs `readout.onnx`. With `ranks_on_host` it runs `scores.onnx` instead, which hands every score to NumPy
+    for ranking the pins. One run takes at most `max_rows` rows.
+    """
 
     def __init__(self, session: Session, vocabulary: int, max_rows: int, *, ranks_on_host: bool) -> None:
         self.counts = ScreenCounts()
-        self._session, self._vocabulary, self._max_rows = session, vocabulary, max_rows
+        self._session = session
+        self._vocabulary = vocabulary
+        self._max_rows = max_rows
         self._scores = HostMemory().zeros((max_rows, vocabulary), FLOAT) if ranks_on_host else None
 
     def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
         return read_in_groups(queries, lambda query: query.pin_class, lambda _, group: self.read_group(vectors, group))
 
     def read_group(self, vectors: Buffer, queries: Sequence[Query]) -> Reading:
+        """Answer several queries with one reading, which has all their rows."""
         return self.read_joint(vectors, JointQuery.of(queries), any(query.normalize for query in queries))
 
     def read_joint(self, vectors: Buffer, joint: JointQuery, normalize: bool) -> Reading:
@@ -42,12 +53,13 @@ class DenseReadout:
         return concatenated([self._read_part(vectors, joint.subset(places[part]), normalize) for part in parts])
 
     def logits(self, vectors: Buffer, rows: Ints) -> Floats:
-        """`[rows, vocabulary]`, on the host."""
+        """Return all the logits of these rows on the host, as `[rows, vocabulary]`."""
         joint = JointQuery.of([Query(rows, 1)])
         return self._call(vectors, joint, False, range(len(rows))).fetch(["sample_logits"])[0]
 
     def _read_part(self, vectors: Buffer, joint: JointQuery, normalize: bool) -> Reading:
-        call, count = self._call(vectors, joint, normalize, list(joint.draws)), len(joint.rows)
+        call = self._call(vectors, joint, normalize, list(joint.draws))
+        count = len(joint.rows)
         if self._scores is None:
             ids, logits, normalizers, sampled, pinned, ranks = call.fetch((*_OUTPUTS, "pinned_ranks"))
             ranks = ranks.reshape(joint.pinned_ids.shape[1], count).T
@@ -77,7 +89,10 @@ class DenseReadout:
 
 
 def _ranks(scores: Floats, joint: JointQuery) -> Ints:
-    """A row at a time, so that all its pins find it in the processor's cache. Ties go to the lower id."""
+    """Rank each group's best pin, as `[rows, pins]`. Ties go to the lower id, and the other pins are `UNRANKED`.
+
+    It works on one row at a time, so that the row is still in the processor's cache for each of its pins.
+    """
     rows, places = _best_of_groups(scores, joint.pinned_ids, joint.pin_groups)
     ahead = []
     for number, pin in zip(rows.tolist(), joint.pinned_ids[rows, places].tolist(), strict=True):
@@ -89,7 +104,8 @@ def _ranks(scores: Floats, joint: JointQuery) -> Ints:
 
 
 def _best_of_groups(scores: Floats, pinned_ids: Ints, groups: Ints) -> tuple[Ints, Ints]:
-    """The row, and the place among that row's pins, of each group's best."""
+    """Find the best pin of each group in each row. Returns their rows, and their indices among the row's pins."""
+    # Sorting by group, then by score and then by id puts each group's best pin first in that group.
     order = np.lexsort((pinned_ids, -np.take_along_axis(scores, pinned_ids, 1), groups))
     ordered = np.take_along_axis(groups, order, 1)
     first = np.ones(ordered.shape, np.bool_)

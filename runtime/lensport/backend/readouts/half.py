@@ -1,8 +1,12 @@
-"""The GPU's readout: 16-bit products find the tokens, and only their float32 logits leave the device.
+"""CUDA's readout: 16-bit products find the top tokens, and only their float32 logits leave the device.
 
-`screen` is one product, and says which rows it can't vouch for. `precise` is three, and gives the whole vocabulary
-nearly as float32 would: it serves pins, log-probabilities and those rows. `sampler` draws from either's scores.
-Only a draw with a `top_p`, which needs the vocabulary sorted, is made on the host.
+There are three graphs, whose arithmetic is derived in the exporter's `graphs/half_readout.py`:
+
+- `screen` takes one product, and marks as *doubtful* the rows whose top tokens it may have missed.
+- `precise` takes three products, and gives the whole vocabulary nearly as float32 would. It serves pins,
+  log-probabilities and doubtful rows.
+- `sampler` samples from the scores of either. Only sampling with a `top_p`, which sorts the vocabulary, is done on the
+  host.
 """
 
 import itertools
@@ -31,27 +35,30 @@ from lensport.bundle.folder import Bundle
 
 _BOOL = np.dtype(np.bool_)
 _SMALLEST_K = 8
-# A product is at its full rate long before this, so a small vocabulary gains nothing from more.
+# A product reaches full speed long before this many rows, so a small vocabulary gains nothing from more.
 _MOST_ROWS = 2048
 # A logit passes through several float32 tensors, which take as much memory as about this many comparisons with a pin.
 _COMPARISONS_A_LOGIT = 4
 # CUDA's TopK streams over a row for up to this many results. Past it, one block of threads takes a whole row.
 _QUICK_TOP_K = 32
 _SPARE_CANDIDATES = 32
-# The sizes whose graphs are captured. 0 pins stands for the screen.
-_CAPTURED_K, _CAPTURED_PINS = (8, 16), (0, 1, 2, 4, 8)
+# Graphs are captured for these values of k and these numbers of pins. With 0 pins, the graph is the screen.
+_CAPTURED_K = (8, 16)
+_CAPTURED_PINS = (0, 1, 2, 4, 8)
 
 
 @dataclass(frozen=True, slots=True)
 class HalfSessions:
+    """The sessions of the readout's three graphs."""
+
     screen: Session
     precise: Session
     sampler: Session
 
 
 @dataclass(frozen=True, slots=True)
-class _Launch:
-    """A session with its buffers."""
+class _BoundRun:
+    """A session with the buffers for one run."""
 
     session: Session
     inputs: Inputs
@@ -59,21 +66,25 @@ class _Launch:
 
 
 class HalfReadout:
-    """Shapes are rounded up to a few sizes, so that those of a generation step can all be captured beforehand.
+    """The `Readout` for a 16-bit bundle on CUDA.
 
-    A product gives at most `max_logits`, or one row if that is more. A step has at most `max_draws` draws.
+    Shapes are rounded up to a few sizes, so that all those of a generation step can be captured beforehand. A product
+    gives at most `max_logits`, or one row if that is more. A step samples at most `max_draws` tokens.
     """
 
     def __init__(
         self, memory: Memory, sessions: HalfSessions, bundle: Bundle, *, max_logits: int, max_draws: int
     ) -> None:
         self.counts = ScreenCounts()
-        self._memory, self._sessions = memory, sessions
-        self._build, self._width = bundle.manifest.lensport, bundle.width
+        self._memory = memory
+        self._sessions = sessions
+        self._build = bundle.manifest.lensport
+        self._width = bundle.width
         self._tokens = self._build.text.embedding_rows
-        # With the rows of zeros that pad the product.
+        # This count includes the rows of zeros that pad the unembedding.
         self._vocabulary = len(bundle.embeddings[self._build.unembedding_key])
-        self._max_logits, self._max_draws = max_logits, power_of_two(max_draws)
+        self._max_logits = max_logits
+        self._max_draws = power_of_two(max_draws)
         self.max_rows = max(1, min(_MOST_ROWS, max_logits // self._vocabulary))
         self._scores = memory.zeros((_bucket(self.max_rows), self._vocabulary), FLOAT)
         self._uniform = memory.upload(uniform_table(self._vocabulary))
@@ -91,12 +102,13 @@ class HalfReadout:
             self._capture(vectors, [sample] * min(draws, self.max_rows), precise=False)
 
     def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
-        # A next token's single row is not worth a pass over the unembedding of its own.
+        # If the others need the precise graph anyway, a next token's single row joins them, to save a pass over the
+        # unembedding.
         only_precise = all(query.needs_all_logits or len(query.rows) == 1 for query in queries)
         all_precise = only_precise and any(query.needs_all_logits for query in queries)
 
         def group_of(query: Query) -> tuple[int | None, bool]:
-            # One request's large k would take the quick kernel, and the captured graphs, from all the others.
+            # A large k gets its own group, or it would deny all the others the quick kernel and the captured graphs.
             pin_class = query.pin_class if all_precise or query.needs_all_logits else None
             return pin_class, query.top_k > max(_CAPTURED_K)
 
@@ -114,6 +126,7 @@ class HalfReadout:
             launch.session.capture(launch.inputs, launch.outputs)
 
     def _screened(self, vectors: Buffer, joint: JointQuery) -> Reading:
+        """Read all the rows through the screen, and then the doubtful ones again precisely."""
         reading, doubtful = self._read(vectors, joint, precise=False)
         if len(again := np.flatnonzero(doubtful)):
             redone, _ = self._read(vectors, joint.subset(again), precise=True)
@@ -123,16 +136,19 @@ class HalfReadout:
         return reading
 
     def _read(self, vectors: Buffer, joint: JointQuery, *, precise: bool) -> tuple[Reading, NDArray[Any]]:
+        """Read the rows in parts that fit the budget. Returns the reading, and whether each row is doubtful."""
         places = np.arange(len(joint.rows))
         parts = equal_parts(len(places), self.rows_at_once(joint))
         found = [self._read_part(vectors, joint.subset(places[part]), precise) for part in parts]
         return concatenated([reading for reading, _ in found]), np.concatenate([doubtful for _, doubtful in found])
 
     def rows_at_once(self, joint: JointQuery) -> int:
-        """So that the logits, the pins' comparisons and the candidates' weights are each within the budget."""
+        """Return the most rows for which the logits, the pins' comparisons and the candidates' weights each fit."""
         comparisons = power_of_two(joint.pinned_ids.shape[1]) * self._vocabulary // _COMPARISONS_A_LOGIT
         rows = max(1, self._max_logits // max(comparisons, self._sizes(joint)[1] * self._width))
-        return min(rows, self.max_rows if len(joint.draws) <= self._max_draws else min(self.max_rows, self._max_draws))
+        if len(joint.draws) > self._max_draws:
+            rows = min(rows, self._max_draws)
+        return min(rows, self.max_rows)
 
     def _read_part(self, vectors: Buffer, joint: JointQuery, precise: bool) -> tuple[Reading, NDArray[Any]]:
         launches, outputs = self._stage(vectors, joint, precise)
@@ -145,14 +161,14 @@ class HalfReadout:
                 reading.ids[row, 0] = draw.on_host(self._logits_of(scores))
         return reading, doubtful
 
-    def _stage(self, vectors: Buffer, joint: JointQuery, precise: bool) -> tuple[list[_Launch], dict[str, Buffer]]:
-        """Upload a query, and give the launches that answer it and the buffers of their results.
+    def _stage(self, vectors: Buffer, joint: JointQuery, precise: bool) -> tuple[list[_BoundRun], dict[str, Buffer]]:
+        """Upload a query, and return the runs that answer it and the buffers for their results.
 
-        The sampler's tensors come first and always at their full size, and `rows` next. So their addresses are the
-        same for every query, and the sampler needs a graph only for each number of draws.
+        The sampler's tensors come first and always at their full size, and `rows` next. So their addresses are the same
+        for every query, and the sampler needs a graph only for each number of draws.
         """
         count, pins = joint.pinned_ids.shape
-        # So many pins that a part has fewer rows than the smallest size leave no room for padding.
+        # With very many pins, the budget allows fewer rows than the smallest bucket, so there is no room for padding.
         rows = _bucket(count) if self.rows_at_once(joint) >= _bucket(1) else count
         k, candidates = self._sizes(joint)
         arrays = {"rows": _padded(joint.rows, rows), "words_only": _padded(joint.words_only, rows)}
@@ -169,37 +185,43 @@ class HalfReadout:
         else:
             specs["doubtful"] = (_BOOL, (rows,))
         draw_arrays, draw_specs = _draws(joint, self._max_draws)
-        inputs, outputs = self._inputs.upload(draw_arrays | arrays), self._outputs.reserve(draw_specs | specs)
+        inputs = self._inputs.upload(draw_arrays | arrays)
+        outputs = self._outputs.reserve(draw_specs | specs)
         sizes = {"top_k": np.array([k], np.int64), "candidates": np.array([candidates], np.int64)}
         launches = [
-            _Launch(
+            _BoundRun(
                 self._sessions.precise if precise else self._sessions.screen,
                 {"states": vectors, **sizes, **{name: inputs[name] for name in arrays}},
                 {"scores": self._scores.rows(0, rows), **{name: outputs[name] for name in specs}},
             )
         ]
         if joint.draws:
-            draws, all_rows = power_of_two(len(joint.draws)), inputs["rows"].reshaped(self._scores.shape[0])
+            draws = power_of_two(len(joint.draws))
+            all_rows = inputs["rows"].reshaped(self._scores.shape[0])
             shared = {"states": vectors, "rows": all_rows, "scores": self._scores, "uniform": self._uniform}
             own_inputs = {name: inputs[name].rows(0, draws) for name in draw_arrays}
             own_outputs = {name: outputs[name].rows(0, draws) for name in draw_specs}
-            launches.append(_Launch(self._sessions.sampler, shared | own_inputs, own_outputs))
+            launches.append(_BoundRun(self._sessions.sampler, shared | own_inputs, own_outputs))
         return launches, outputs
 
     def _sizes(self, joint: JointQuery) -> tuple[int, int]:
-        """k, and how many candidates are rescored."""
+        """Return the rounded-up k, and the number of candidates that are scored again in float32."""
         k = min(power_of_two(max(joint.top_k, _SMALLEST_K)), self._tokens)
-        return k, min(_QUICK_TOP_K if k <= _QUICK_TOP_K else 2 * k + _SPARE_CANDIDATES, self._tokens)
+        candidates = _QUICK_TOP_K if k <= _QUICK_TOP_K else 2 * k + _SPARE_CANDIDATES
+        return k, min(candidates, self._tokens)
 
     def _logits_of(self, scores: Floats) -> Floats:
-        """The head's scale and soft cap. Tokens that don't exist stay at minus infinity."""
-        logits, cap = scores * self._build.logit_scale, self._build.logit_softcap
+        """Apply the head's scale and soft cap to scores. Tokens that don't exist stay at minus infinity."""
+        logits = scores * self._build.logit_scale
+        cap = self._build.logit_softcap
         return logits if cap is None else np.where(np.isfinite(logits), cap * np.tanh(logits / cap), logits)
 
 
 def _draws(joint: JointQuery, size: int) -> tuple[dict[str, NDArray[Any]], dict[str, Spec]]:
-    """The sampler's inputs and outputs, for `size` draws. The spare ones are of row 0."""
-    rows, offsets, weights = np.zeros(size, np.int64), np.zeros((size, 2), np.int64), np.ones((size, 2), np.float32)
+    """Return the sampler's inputs, and the specs of its outputs, for `size` draws. Spare draws sample row 0."""
+    rows = np.zeros(size, np.int64)
+    offsets = np.zeros((size, 2), np.int64)
+    weights = np.ones((size, 2), np.float32)
     for place, (row, draw) in enumerate(joint.draws.items()):
         rows[place], offsets[place], weights[place] = row, draw.offsets(), draw.weights()
     arrays: dict[str, NDArray[Any]] = {"sample_rows": rows, "offsets": offsets, "weights": weights}
@@ -207,9 +229,10 @@ def _draws(joint: JointQuery, size: int) -> tuple[dict[str, NDArray[Any]], dict[
 
 
 def _reading_of(found: dict[str, NDArray[Any]], joint: JointQuery) -> tuple[Reading, NDArray[Any]]:
-    """Without the padding, and whether each row is doubtful."""
+    """Cut the padding from a run's outputs. Returns the reading, and whether each row is doubtful."""
     count, pins = joint.pinned_ids.shape
-    ids, logits = found["top_ids"][:count, : joint.top_k], found["top_logits"][:count, : joint.top_k]
+    ids = found["top_ids"][:count, : joint.top_k]
+    logits = found["top_logits"][:count, : joint.top_k]
     doubtful = found["doubtful"][:count] if "doubtful" in found else np.zeros(count, np.bool_)
     if drawn := list(joint.draws):
         ids[drawn, 0], doubtful[drawn] = found["sampled_ids"][: len(drawn)], found["sampled_doubtful"][: len(drawn)]
@@ -220,10 +243,13 @@ def _reading_of(found: dict[str, NDArray[Any]], joint: JointQuery) -> tuple[Read
 
 
 def _bucket(rows: int) -> int:
-    """Four sizes for each doubling, so at most a fifth of a product is padding."""
+    """Round a number of rows up to a captured size: 8, 16, ... 64, 80, 96, 112, 128, 160 and so on.
+
+    From 32 rows on there are four sizes for each doubling, so at most a fifth of a product is padding.
+    """
     return round_up(rows, max(8, power_of_two(rows) // 8))
 
 
 def _padded(array: NDArray[Any], size: int) -> NDArray[Any]:
-    """The first entry repeats, since any other might not be valid."""
+    """Extend an array to `size` entries by repeating its first, since no other value is sure to be valid."""
     return np.concatenate([array, np.repeat(array[:1], size - len(array), axis=0)])

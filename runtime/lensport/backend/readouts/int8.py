@@ -1,4 +1,8 @@
-"""The CPU's readout: top tokens and normalizers through the int8 screen where that is safe, and all else densely."""
+"""The CPU's readout finds top tokens with an int8 screen where that is safe, and densely everywhere else.
+
+The screen scores the whole vocabulary in int8, and then scores its best candidates again in float32. It *trusts* a row
+if int8's error could not plausibly have hidden a better token. The exporter's `graphs/screen.py` has that bound.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,21 +16,30 @@ from lensport.backend.readouts.readout import JointQuery, Query, Reading, Screen
 from lensport.backend.session import Session
 from lensport.bundle.layout import SCREEN_GROUP
 
+# A query for more top tokens than this takes the dense product.
 _LARGEST_K = 64
+# The screen keeps twice as many candidates as are asked for, and this many more.
 _SPARE_CANDIDATES = 8
+# A second try has 4 times the candidates. It is made only for a few rows, with at most 3,072 candidates in all.
 _WIDER_SCREEN = 4
 _MOST_WIDER_CANDIDATES = 3072
 
 
 class Int8Readout:
-    """A screen that `normalizes`, as those of format 3 do, also gives log-probabilities to within 0.005."""
+    """The `Readout` that screens in int8, and leaves to `dense` whatever it can't answer.
+
+    A screen that `normalizes`, as those of format 3 do, also gives log-probabilities to within 0.005.
+    """
 
     def __init__(
         self, screen: Session, dense: DenseReadout, vocabulary: int, max_rows: int, *, normalizes: bool
     ) -> None:
         self.counts = ScreenCounts()
-        self._session, self._dense, self._normalizes = screen, dense, normalizes
-        self._vocabulary, self._max_rows = vocabulary, max_rows
+        self._session = screen
+        self._dense = dense
+        self._normalizes = normalizes
+        self._vocabulary = vocabulary
+        self._max_rows = max_rows
 
     def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
         def answer(pin_class: int | None, group: list[Query]) -> Reading:
@@ -41,7 +54,10 @@ class Int8Readout:
         return small and not query.pinned_ids and query.sampling is None and (self._normalizes or not query.normalize)
 
     def _screened(self, vectors: Buffer, joint: JointQuery, normalize: bool) -> Reading:
-        """A few doubtful rows get a second screen with more candidates, which is cheaper than the dense product."""
+        """Screen the rows, and read again those that are not trusted.
+
+        If they are few, they first get a second screen with more candidates, which is cheaper than the dense product.
+        """
         reading, trusted = self._screen(vectors, joint, _candidates(joint.top_k), normalize)
         wider = min(_WIDER_SCREEN * _candidates(joint.top_k), self._vocabulary // SCREEN_GROUP)
         doubtful = np.flatnonzero(~trusted)
@@ -59,7 +75,7 @@ class Int8Readout:
     def _screen(
         self, vectors: Buffer, joint: JointQuery, candidates: int, normalize: bool
     ) -> tuple[Reading, NDArray[np.bool_]]:
-        """Also gives whether each row is trusted."""
+        """Run the screen once. Returns the reading, and whether each row is trusted."""
         shared = {"top_k": np.array([joint.top_k], np.int64), "candidates": np.array([candidates], np.int64)}
         names = ["top_ids", "top_logits", "trusted"]
         if self._normalizes:

@@ -15,16 +15,21 @@ from lensport.bundle.lenses import BundleLens
 
 # WebGPU promises no more than 128 MiB for one binding of a buffer.
 _LARGEST_BINDING = 2**27
+# A logit takes 4 bytes.
 _MOST_LOGITS = _LARGEST_BINDING // 4
 _OUTPUTS = ("top_ids", "top_logits", "pinned_logits", "pinned_ranks", "log_normalizers", "sample_logits")
 
 
 class OpaqueReadout:
-    """A draw is made on the host, from one row of logits, so a seed gives the CPU's noise."""
+    """The `Readout` for WebGPU, which is one dense product on the device.
+
+    Sampling is done on the host, from one row of logits, so a seed gives the same noise as on the CPU.
+    """
 
     def __init__(self, session: OpaqueSession, vocabulary: int) -> None:
         self.counts = ScreenCounts()
-        self._session, self._vocabulary = session, vocabulary
+        self._session = session
+        self._vocabulary = vocabulary
 
     def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
         return read_in_groups(queries, lambda query: query.pin_class, lambda _, group: self._read_group(vectors, group))
@@ -61,7 +66,11 @@ class _SiteGroup:
 
 
 class OpaqueProjector:
-    """A lens lies on the device in groups of sites, each as large as a binding may be. A group is run whole."""
+    """The `Projector` for WebGPU.
+
+    A lens is kept on the device in groups of sites, each as large as a binding may be. A buffer there can't be sliced,
+    so a whole group is projected if any of its sites is read.
+    """
 
     def __init__(self, session: OpaqueSession, upload: Upload, lenses: Sequence[BundleLens]) -> None:
         self._session = session
@@ -80,7 +89,8 @@ class OpaqueProjector:
 
 def _groups_of(lens: BundleLens, upload: Upload) -> list[_SiteGroup]:
     matrices, source_means, target_mean = transports_of(lens)
-    sites, groups = np.array(lens.sites[:-1], np.int64), []
+    sites = np.array(lens.sites[:-1], np.int64)
+    groups = []
     for part in equal_parts(len(sites), max(1, _LARGEST_BINDING // matrices[0].nbytes)) if len(sites) else []:
         arrays = {"transports": matrices[part], "source_means": source_means[part], "target_mean": target_mean}
         groups.append(_SiteGroup(sites[part], {name: upload(array) for name, array in arrays.items()}))

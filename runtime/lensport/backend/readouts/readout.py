@@ -1,4 +1,8 @@
-"""What every readout takes and gives: rows of activations in, and top tokens, pins and normalizers out."""
+"""The interface that all readouts share, and the joining of several queries into one product.
+
+A readout applies the final norm and the unembedding to rows of a step's activations. Reading the unembedding from
+memory is costly, so the queries of all the step's sequences share one pass over it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +16,17 @@ from lensport.backend.sampling import SamplingParams
 
 Key = TypeVar("Key")
 UNRANKED = np.iinfo(np.int64).max
+# Up to this many pins add little to the cost of a row.
 _FEW_PINS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """`rows` index the activations. With a `draw` there is one row, and its top token is the one sampled.
+    """What one sequence asks of the readout, for some `rows` of the step's activations.
 
-    `pin_groups` has a label for each pin. Of the pins with one label, all but the best may be left `UNRANKED`.
+    `normalize` asks for each row's log-sum-exp, from which log-probabilities follow. With `sampling` there must be one
+    row, and the sampled token takes the place of its top token. `pin_groups` has a label for each pin: among pins with
+    the same label, all but the best may be left `UNRANKED`.
     """
 
     rows: Ints
@@ -36,13 +43,19 @@ class Query:
 
     @property
     def pin_class(self) -> int:
-        """Every row of a joint query pays for the most pins of any, so only queries of one class are joined."""
+        """The query's class by its number of pins: 0 for up to 8, 1 for up to 16, 2 for up to 32, and so on.
+
+        Every row of a joint query pays for the most pins of any, so only queries of one class are joined.
+        """
         return (max(0, len(self.pinned_ids) - 1) // _FEW_PINS).bit_length()
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """A row for each of a query's. Where too few tokens qualify, `logits` end in minus infinity."""
+    """The answer to a query, with a row for each of its rows.
+
+    If fewer than k tokens pass the word filter, a row of `logits` ends in minus infinity.
+    """
 
     ids: Ints  # [rows, k], best first
     logits: Floats  # [rows, k]
@@ -52,6 +65,7 @@ class Reading:
 
     @property
     def finite(self) -> bool:
+        """Whether the reading is free of NaN and overflow. Minus infinity among the top logits is allowed."""
         normalized = self.log_normalizers is None or np.isfinite(self.log_normalizers).all()
         return bool((self.logits < np.inf).all() and np.isfinite(self.pinned_logits).all() and normalized)
 
@@ -62,22 +76,24 @@ class Reading:
 
 @dataclass(slots=True)
 class ScreenCounts:
-    """Rows that went through a screen, and those of them that it could not vouch for."""
+    """Running totals of the rows that went through a screen, and of those that had to be computed again."""
 
     screened: int = 0
     redone: int = 0
 
 
 class Readout(Protocol):
+    """The part of a backend that turns vectors into top tokens."""
+
     counts: ScreenCounts
 
     def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
-        """All the queries share their products."""
+        """Answer each query about rows of `vectors`, which is `[rows, width]`. The queries share their products."""
 
 
 @dataclass(frozen=True, slots=True)
 class JointQuery:
-    """Several queries as one, with the largest k and the most pins of any. Spare pins repeat id 0."""
+    """Several queries joined into one, with the largest k and the most pins of any. Spare pins have id 0."""
 
     rows: Ints  # [rows]
     words_only: NDArray[np.bool_]  # [rows]
@@ -105,16 +121,25 @@ class JointQuery:
         )
 
     def subset(self, places: Ints) -> "JointQuery":
+        """Return the query for only the rows at these indices."""
         draws = {new: self.draws[old] for new, old in enumerate(places.tolist()) if old in self.draws}
-        pins = self.pinned_ids[places], self.pin_groups[places]
-        return JointQuery(self.rows[places], self.words_only[places], *pins, self.top_k, draws)
+        return JointQuery(
+            rows=self.rows[places],
+            words_only=self.words_only[places],
+            pinned_ids=self.pinned_ids[places],
+            pin_groups=self.pin_groups[places],
+            top_k=self.top_k,
+            draws=draws,
+        )
 
 
 def top_only(ids: Ints, logits: Floats) -> Reading:
+    """Build a reading that has no pins and no normalizers."""
     return Reading(ids, logits, np.zeros((len(ids), 0), np.float32), np.zeros((len(ids), 0), np.int64))
 
 
 def concatenated(parts: Sequence[Reading]) -> Reading:
+    """Join readings of the same k and pins, one's rows after another's."""
     if len(parts) == 1:
         return parts[0]
     normalizers = [part.log_normalizers for part in parts if part.log_normalizers is not None]
@@ -128,10 +153,13 @@ def concatenated(parts: Sequence[Reading]) -> Reading:
 
 
 def _split(joint: Reading, queries: Sequence[Query]) -> list[Reading]:
-    """Each query's own share of the answer to their `JointQuery`."""
-    readings, first = [], 0
+    """Cut the answer to a `JointQuery` into each query's own rows, top tokens and pins."""
+    readings = []
+    first = 0
     for query in queries:
-        rows, k, pins = slice(first, first + len(query.rows)), query.top_k, len(query.pinned_ids)
+        rows = slice(first, first + len(query.rows))
+        k = query.top_k
+        pins = len(query.pinned_ids)
         normalizers = joint.log_normalizers[rows] if query.normalize and joint.log_normalizers is not None else None
         pinned = joint.pinned_logits[rows, :pins], joint.pinned_ranks[rows, :pins]
         readings.append(Reading(joint.ids[rows, :k], joint.logits[rows, :k], *pinned, normalizers))
@@ -142,7 +170,7 @@ def _split(joint: Reading, queries: Sequence[Query]) -> list[Reading]:
 def read_in_groups(
     queries: Sequence[Query], key_of: Callable[[Query], Key], answer: Callable[[Key, list[Query]], Reading]
 ) -> list[Reading]:
-    """Queries of one key get one joint `answer`."""
+    """Group the queries by `key_of`, get one joint `answer` for each group, and return each query's own reading."""
     keys = [key_of(query) for query in queries]
     shares = {}
     for key in dict.fromkeys(keys):
