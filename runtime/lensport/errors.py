@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Each becomes one line: in the terminal, or in the stream."""
+"""The errors that a user can act on. Each is shown as one line, in the terminal or in a response."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,17 @@ from typing import ClassVar
 
 from lensport_schemas.messages import Error, Fault
 
+_LONGEST_LINE = 300
+
 
 class LensportError(Exception):
-    """The base of every error that lensport raises on purpose. `code` is the protocol's name for it.
+    """The base class of every error that lensport raises on purpose.
 
-    `fault` says what to do about it. With `request`, the same request would fail again, and others may succeed. With
-    `transient`, it is worth trying again. With `fatal`, nothing will succeed until someone mends the cause.
+    Attributes:
+        code: The protocol's name for the error, such as `invalid_request`.
+        fault: What to do about it. With `request`, the same request would fail again, and others may succeed. With
+            `transient`, it is worth trying again. With `fatal`, nothing will succeed until someone mends the cause.
+        status: The HTTP status that a server answers with.
     """
 
     code: str = "internal_error"
@@ -21,12 +26,16 @@ class LensportError(Exception):
 
 
 class InvalidRequest(LensportError):
+    """The request is malformed, is over a limit, or names something that the bundle lacks."""
+
     code = "invalid_request"
     fault = "request"
     status = 400
 
 
 class BodyTooLarge(InvalidRequest):
+    """The request's body is over the server's limit."""
+
     status = 413
 
     def __init__(self, limit: int) -> None:
@@ -34,6 +43,8 @@ class BodyTooLarge(InvalidRequest):
 
 
 class UnsupportedSite(InvalidRequest):
+    """The request names a site that the bundle, or the chosen lens, does not have."""
+
     code = "unsupported_site"
 
 
@@ -44,12 +55,14 @@ class NonFinite(LensportError):
 
 
 class StepFailed(LensportError):
-    """The device could not run a step, most often for lack of memory, and still works."""
+    """The device could not run a step, most often for lack of memory, but it still works."""
 
     fault = "transient"
 
 
 class Unauthorized(LensportError):
+    """The request lacks the server's access token, or has a wrong one."""
+
     code = "unauthorized"
     status = 401
 
@@ -80,12 +93,14 @@ class EngineStopped(Unavailable):
 
 
 class BadBundle(LensportError):
+    """The bundle is damaged, is too new, or is not the one that was pinned."""
+
     code = "fingerprint_mismatch"
     status = 503
 
 
 def error_of(line: Error) -> LensportError:
-    """The error that a server's `error` line stands for. Where the line names no fault, its code decides."""
+    """Rebuild the error that a server's `error` line stands for. If the line names no fault, its code decides."""
     kinds = {kind.code: kind for kind in (InvalidRequest, UnsupportedSite, Unauthorized, Unavailable, BadBundle)}
     error = kinds.get(line.code, LensportError)(line.message)
     error.code, error.fault = line.code, line.fault or error.fault
@@ -93,20 +108,20 @@ def error_of(line: Error) -> LensportError:
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """A user's value, quoted and cut to a length that suits a message."""
+    """Quote a user's value for an error message, cut to at most `limit` characters."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, without the pages of advice that may follow its first line."""
+    """Return the first line of a library's error, without the pages of advice that may follow it."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:_LONGEST_LINE] if lines else type(error).__name__
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """An error from a write, such as a full disk's, names no file by itself."""
+    """Add `path` to any `OSError` that names no file, as the error from a full disk does not."""
     try:
         yield
     except OSError as error:

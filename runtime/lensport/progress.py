@@ -1,4 +1,4 @@
-"""A progress bar with a time estimate on a terminal, and a line now and then in a log."""
+"""Report progress: with a bar and a time estimate on a terminal, and with an occasional line in a log."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,12 +10,13 @@ from rich.console import Console
 
 from lensport.terminal import note
 
-_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 10, 30
+_SECONDS_TO_FIRST_LINE = 10
+_SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
 def progress_bar(title: str, total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the amount done so far."""
+    """Show the progress of one task. Yields a function to call with the amount that is done so far."""
     console = Console(stderr=True)
     if not shown:
         yield lambda _: None
@@ -28,7 +29,10 @@ def progress_bar(title: str, total: int, done: int = 0, *, shown: bool = True) -
 
 
 def stage_notes(title: str) -> Callable[[str], None]:
-    """For stages too unequal for an estimate. Gives a function that names the next one, once the work proves slow."""
+    """Report work whose stages are too unequal for a time estimate.
+
+    Returns a function to call with each stage's name as it begins. Nothing is printed until the work has proved slow.
+    """
     start = time.monotonic()
 
     def begin(stage: str) -> None:
@@ -39,6 +43,7 @@ def stage_notes(title: str) -> Callable[[str], None]:
 
 
 def _lines(title: str, total: int, first: int) -> Callable[[int], None]:
+    """Return a function that logs progress now and then. `first` is the amount that was done before this run."""
     start = time.monotonic()
     due = start + _SECONDS_TO_FIRST_LINE
 

@@ -1,4 +1,4 @@
-"""Text on its way to a terminal, where no character of it may act as a command."""
+"""Print text to a terminal so that none of its characters can act as a command."""
 
 import sys
 
@@ -9,5 +9,5 @@ def printable(text: str) -> str:
 
 
 def note(text: str) -> None:
-    """One line of progress or warning, on stderr."""
+    """Print one line of progress or warning to stderr."""
     print(printable(text), file=sys.stderr, flush=True)

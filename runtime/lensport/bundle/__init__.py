@@ -1,1 +1,1 @@
-"""A bundle on disk or on the Hub: its files, their hashes and their tensors."""
+"""Open a bundle from a folder or from the Hub, check its files' hashes, and map its tensors."""

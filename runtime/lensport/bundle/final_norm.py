@@ -1,4 +1,4 @@
-"""The gain of a model's final norm. Bundles of every format hold it only as a constant of `readout.onnx`.
+"""Read the gain of a model's final norm, which a bundle holds only as a constant of `readout.onnx`.
 
 Serving does without the onnx package, so the graph is read with protobuf, which comes with ONNX Runtime.
 """
@@ -9,23 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# The numbers of the fields in onnx.proto.
+# These are the numbers of the fields in onnx.proto.
 _MODEL_GRAPH = 7
-_GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
-_NODE_INPUT, _NODE_OP_TYPE = 1, 4
-_TENSOR_NAME, _TENSOR_RAW_DATA = 8, 9
+_GRAPH_NODE = 1
+_GRAPH_INITIALIZER = 5
+_NODE_INPUT = 1
+_NODE_OP_TYPE = 4
+_TENSOR_NAME = 8
+_TENSOR_RAW_DATA = 9
 _CENTERED = {b"LayerNormalization": True, b"RMSNormalization": False}
 
 
 @dataclass(frozen=True, slots=True)
 class FinalNorm:
-    """A `centered` norm, such as LayerNorm, first removes its input's mean."""
+    """The norm before the unembedding. A `centered` one, such as LayerNorm, first subtracts its input's mean."""
 
     gain: NDArray[np.float32]  # [width]
     centered: bool
 
 
 def final_norm_in(readout: bytes) -> FinalNorm:
+    """Find the one norm in the bytes of `readout.onnx`."""
     (graph,) = _field(readout, _MODEL_GRAPH)
     (node,) = [node for node in _field(graph, _GRAPH_NODE) if _field(node, _NODE_OP_TYPE)[0] in _CENTERED]
     name = _field(node, _NODE_INPUT)[1]
@@ -34,7 +38,7 @@ def final_norm_in(readout: bytes) -> FinalNorm:
 
 
 def _field(message: bytes, number: int) -> list[Any]:
-    """The values of one field of a serialized message."""
+    """Return the values of one field of a serialized message. To an empty message type, every field is unknown."""
     from google.protobuf import empty_pb2, unknown_fields
 
     fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))

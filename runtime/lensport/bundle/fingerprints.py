@@ -1,10 +1,13 @@
-"""SHA-256 fingerprints, written `sha256:` and 64 hex digits."""
+"""SHA-256 fingerprints of bytes and files. Each is written as `sha256:` and 64 hex digits."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
+
+# hashlib releases the GIL, so several files can be hashed at once.
+_THREADS = 4
 
 
 def of_bytes(*parts: bytes | memoryview) -> str:
@@ -20,7 +23,7 @@ def of_file(path: Path) -> str:
 
 
 def of_open_files(files: Mapping[str, BinaryIO]) -> dict[str, str]:
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return dict(zip(files, pool.map(_of_open_file, files.values()), strict=True))
 
 
@@ -29,12 +32,12 @@ def _of_open_file(file: Any) -> str:
 
 
 def of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """By name, in sorted order."""
+    """Return the fingerprints of some of a folder's files, by name and in sorted order."""
     ordered = sorted(names)
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return dict(zip(ordered, pool.map(of_file, (folder / name for name in ordered)), strict=True))
 
 
 def of_listing(fingerprints: dict[str, str]) -> str:
-    """One fingerprint for several named ones."""
+    """Combine several named fingerprints into one, whatever their order."""
     return of_bytes("".join(f"{value} {name}\n" for name, value in sorted(fingerprints.items())).encode())

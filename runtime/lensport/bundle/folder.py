@@ -23,9 +23,10 @@ from lensport_schemas.reports import Golden
 
 @dataclass(frozen=True)
 class Bundle:
-    """`digest` is the manifest's fingerprint, and the manifest holds those of all the other files.
+    """An open bundle. Its parts are read when they are first used.
 
-    One that is still being exported holds no files open.
+    `digest` is the manifest's fingerprint. The manifest holds the fingerprints of all the other files, so the digest
+    identifies the whole bundle. A bundle that is still being exported holds no files open.
     """
 
     folder: Path
@@ -39,6 +40,7 @@ class Bundle:
 
     @cached_property
     def sites(self) -> list[str]:
+        """The sites' names, in order of depth. The rest of the runtime refers to a site by its index in this list."""
         return [site.id for site in self.manifest.sites]
 
     @cached_property
@@ -52,7 +54,7 @@ class Bundle:
 
     @property
     def unembedding(self) -> NDArray[Any]:
-        """`[vocabulary, width]` as it is stored, without the rows of zeros that pad it in a 16-bit bundle."""
+        """The unembedding as it is stored, `[vocabulary, width]`, without the rows of zeros that may pad it."""
         build = self.manifest.lensport
         return self.embeddings[build.unembedding_key][: build.text.embedding_rows]
 
@@ -84,12 +86,14 @@ class Bundle:
         return msgspec.json.decode(self._text(layout.GOLDEN), type=Golden)
 
     def has(self, name: str) -> bool:
+        """Say whether the manifest lists a file of this name."""
         return name in self.manifest.lensport.files
 
     def _text(self, name: str) -> str:
         return self._bytes(name).decode()
 
     def _bytes(self, name: str) -> bytes:
+        """Read a file through the handle that was hashed, and check that it still has that hash."""
         if (file := self.held.files.get(name)) is None:
             return (self.folder / name).read_bytes()
         file.seek(0)
@@ -103,7 +107,10 @@ class Bundle:
 
 
 def open_bundle(source: str | PathLike[str], *, revision: str | None = None, digest: str | None = None) -> Bundle:
-    """`source` is a folder or a Hub `repo@revision`. `revision` pins the model's commit, `digest` the bundle."""
+    """Open a folder, or a Hub repository given as `owner/repo@revision`, and check all its files.
+
+    If `revision` is given, the model's commit must be that one. If `digest` is given, the bundle's digest must be.
+    """
     folder = locate(str(source))
     manifest, found = read_manifest(folder)
     if digest is not None and digest.lower().removeprefix("sha256:") != found.removeprefix("sha256:"):
@@ -114,7 +121,7 @@ def open_bundle(source: str | PathLike[str], *, revision: str | None = None, dig
 
 
 def read_manifest(folder: Path) -> tuple[Manifest, str]:
-    """The manifest and its fingerprint. The files that it lists are not checked."""
+    """Return a bundle's manifest and its digest. The files that the manifest lists are not checked."""
     path = folder / layout.MANIFEST
     for name in (layout.MANIFEST, layout.DIGEST):
         if not (folder / name).is_file():
@@ -131,6 +138,7 @@ def read_manifest(folder: Path) -> tuple[Manifest, str]:
 
 
 def locate(source: str, *, manifest_only: bool = False) -> Path:
+    """Return a bundle's folder, first downloading it if `source` names a Hub repository."""
     if Path(source).is_dir():
         return Path(source)
     remote = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)@(\S+)", source)
@@ -143,6 +151,7 @@ def locate(source: str, *, manifest_only: bool = False) -> Path:
 
 
 def _refuse_newer(path: Path, data: bytes) -> None:
+    """Refuse a newer format before the manifest is parsed, so that the error says to upgrade, not what failed."""
     try:
         version = int(msgspec.json.decode(data)["lensport"]["format_version"])
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -154,10 +163,15 @@ def _refuse_newer(path: Path, data: bytes) -> None:
 
 
 def _checked_files(folder: Path, manifest: Manifest) -> HeldFiles:
+    """Open all the manifest's files, and check that each lies inside the bundle and has the right size and hash."""
     files = manifest.lensport.files
     artifacts = [lens.artifact for lens in manifest.lensport.lenses]
-    further = [layout.PROJECTION] * (len(artifacts) > 1)
-    for name in (*layout.REQUIRED, *artifacts, *further, *([layout.SCREEN_WEIGHTS] if layout.SCREEN in files else [])):
+    required = [*layout.REQUIRED, *artifacts]
+    if len(artifacts) > 1:
+        required.append(layout.PROJECTION)
+    if layout.SCREEN in files:
+        required.append(layout.SCREEN_WEIGHTS)
+    for name in required:
         if name not in files:
             raise BadBundle(f"{folder / layout.MANIFEST} does not list {name}")
     for name, info in files.items():
@@ -179,7 +193,10 @@ def _checked_files(folder: Path, manifest: Manifest) -> HeldFiles:
 
 
 def _home_of(folder: Path) -> Path:
-    """Where its files may really lie. The Hub cache's `REPO/snapshots/COMMIT` holds only links into that cache."""
+    """Return the folder that a bundle's files must really lie under, once links are followed.
+
+    That is the bundle's own folder, except in the Hub's cache, where `REPO/snapshots/COMMIT` holds only links.
+    """
     folder = folder.resolve()
     in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     return folder.parents[2] if in_cache else folder

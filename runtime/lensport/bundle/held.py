@@ -1,6 +1,7 @@
-"""A bundle's files, open from the moment that they were hashed.
+"""Keep a bundle's files open from the moment that they are hashed.
 
-So a folder that is replaced or removed changes nothing, and weights that are rewritten in place are noticed.
+Replacing or removing the folder then changes nothing for a running server, and weights that are rewritten in place are
+noticed.
 """
 
 import os
@@ -15,6 +16,8 @@ from lensport.errors import BadBundle
 
 
 class HeldFiles:
+    """Open files, together with the size and the time of change that each had when it was opened."""
+
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         stack = ExitStack()
         weakref.finalize(self, stack.close)
@@ -24,11 +27,14 @@ class HeldFiles:
         self._mapped = [name for name in self.files if name.endswith(".safetensors") and name != layout.GOLDEN_TENSORS]
 
     def require_unchanged(self) -> None:
-        """The weights are memory maps, so they follow whatever is written to their files. No other file does."""
+        """Raise `BadBundle` if a file of weights was rewritten. Those are memory maps, so the model would change."""
         self._require_unchanged(self._mapped)
 
     def require_in_place(self) -> None:
-        """For the end of loading, since ONNX Runtime opens the graphs and their weights by name."""
+        """Raise `BadBundle` unless each file is unchanged and still at its path.
+
+        Call this once loading has ended, since ONNX Runtime opens the graphs and their weights again by name.
+        """
         self._require_unchanged(self.files)
         for name, before in self._stats.items():
             path = self._folder / name
@@ -37,6 +43,7 @@ class HeldFiles:
 
     def _require_unchanged(self, names: Iterable[str]) -> None:
         for name in names:
-            before, now = self._stats[name], os.fstat(self.files[name].fileno())
+            before = self._stats[name]
+            now = os.fstat(self.files[name].fileno())
             if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                 raise BadBundle(f"the bundle's {name} was rewritten while it was open; restart, to check it again")

@@ -1,4 +1,7 @@
-"""The Hugging Face Hub, always at a commit. Imported lazily: serving a folder never touches it."""
+"""Download from and upload to the Hugging Face Hub, always at a definite commit.
+
+This module is imported only when it is needed, so serving a folder never touches the Hub.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +18,7 @@ from lensport.errors import LensportError, first_line
 
 @contextmanager
 def hub_errors(repo: str, action: str = "get {} from") -> Iterator[None]:
-    """Turn the Hub client's failures into one line each."""
+    """Turn the Hub client's failures into one-line errors. In `action`, `{}` stands for the repository."""
     try:
         yield
     except errors.HFValidationError as error:
@@ -31,13 +34,17 @@ def hub_errors(repo: str, action: str = "get {} from") -> Iterator[None]:
 
 
 def resolve_commit(repo: str, revision: str | None, repo_type: str = "model") -> str:
-    """The commit that a branch, tag or commit names now; offline, the one that the cache last saw."""
+    """Return the commit that a branch, tag or commit names now. Offline, it is the one that the cache last saw."""
     with hub_errors(f"{repo}@{revision}" if revision else repo):
         return str(huggingface_hub.resolve_revision(repo, repo_type=repo_type, revision=revision).resolved)
 
 
 def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[str]] | None) -> Path:
-    """A bundle's folder, fetched once. Its manifest comes first, and then any files that `read_names` finds in it."""
+    """Download a bundle unless it is here already, and return its folder.
+
+    The manifest comes first, and then the files that `read_names` finds listed in it. With None, only the manifest
+    comes.
+    """
     commit = resolve_commit(repo, revision)
     folder = Path(constants.HF_HOME) / "lensport" / repo.replace("/", "--") / commit
     complete = folder / ".complete"
@@ -45,6 +52,7 @@ def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[
         fetch = partial(huggingface_hub.snapshot_download, repo, revision=commit, local_dir=folder)
         with hub_errors(repo):
             if not huggingface_hub.file_exists(repo, layout.MANIFEST, revision=commit):
+                # This raises the better error if the repository or the commit is missing altogether.
                 huggingface_hub.repo_info(repo, revision=commit)
                 raise LensportError(f"{repo} is not a bundle; if it is a model, run: lensport export {repo} --out DIR")
             fetch(allow_patterns=[layout.MANIFEST, layout.DIGEST])
@@ -56,7 +64,10 @@ def download_bundle(repo: str, revision: str, read_names: Callable[[Path], list[
 
 
 def upload_bundle(folder: Path, names: list[str], repo: str, branch: str | None, *, private: bool) -> str:
-    """Gives the commit. A repository that holds anything but a bundle, such as the model itself, is left alone."""
+    """Upload a bundle in one commit, and return that commit.
+
+    A repository that holds anything other than a bundle, such as the model itself, is refused.
+    """
     with hub_errors(repo, "push {} to"):
         huggingface_hub.create_repo(repo, private=private, exist_ok=True)
         present = set(huggingface_hub.list_repo_files(repo, revision=branch)) - {".gitattributes", layout.MODEL_CARD}
@@ -71,7 +82,7 @@ def upload_bundle(folder: Path, names: list[str], repo: str, branch: str | None,
 
 
 def list_files(repo: str, commit: str, repo_type: str = "model") -> list[str]:
-    """Where the Hub does not answer, those that were fetched before."""
+    """List a repository's files at a commit. If the Hub does not answer, list those that are in the cache."""
     with hub_errors(repo):
         try:
             return huggingface_hub.list_repo_files(repo, revision=commit, repo_type=repo_type)

@@ -21,7 +21,7 @@ SCREEN_WEIGHTS = "screen.safetensors"
 TRANSPORTS = "transports.safetensors"
 
 TOKENIZER = "tokenizer.json"
-# By transformers' names for them.
+# The keys are transformers' names for the templates.
 CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
 
 FIT_REPORT = "fit-report.json"
@@ -38,31 +38,32 @@ EMBEDDING_KEY = "embedding"
 UNEMBEDDING_MEAN_KEY = "unembedding.mean"
 TARGET_MEAN_KEY = "mean.target"
 
-# Tokens that share one scale in the screen. It is part of the bundle format.
+# This many tokens share one scale in the screen. The number is part of the bundle format.
 SCREEN_GROUP = 32
 
 
 def decoder_weights(shard: int) -> str:
+    """Return the file name of one shard of the decoder's weights."""
     return f"decoder-{shard:03d}.safetensors" if shard else DECODER_WEIGHTS
 
 
 def lens_folder(number: int) -> str:
-    """Of every lens but the first, number 0, whose files lie at the top."""
+    """Return the folder of a further lens. The files of the first lens, number 0, are at the bundle's top level."""
     return f"lenses/{number:03d}"
 
 
 def fused_decoder(dtype: str) -> str:
-    """`dtype` is that of its products."""
+    """Return the file name of the fused decoder whose products are in `dtype`."""
     return f"fused-editing.{dtype}.onnx"
 
 
 def unpadded_key(key: str) -> str:
-    """A graph's name for the real tokens' rows of a matrix that is stored with rows of zeros after them."""
+    """Return the graphs' name for the real tokens' rows of a matrix that is stored with rows of zeros after them."""
     return f"{key}.unpadded"
 
 
 def transport_key(site: int) -> str:
-    """Numbered by index in the lens's own blocks, which is the block's only when every block is a site."""
+    """Return the name of a J by its index among the lens's own sites, which need not be its block's number."""
     return f"transport.{site:04d}"
 
 
@@ -71,5 +72,5 @@ def source_mean_key(site: int) -> str:
 
 
 def digest_line(fingerprint: str) -> bytes:
-    """The digest file's content, as `sha256sum` writes it."""
+    """Return the content of the digest file, in the form that `sha256sum` writes."""
     return f"{fingerprint.removeprefix('sha256:')}  {MANIFEST}\n".encode()

@@ -12,7 +12,11 @@ from lensport_schemas.manifest import Manifest, NamedLens
 
 @dataclass(frozen=True, slots=True)
 class BundleLens:
-    """`sites` index the bundle's, and end with its last. A further lens may lack some."""
+    """One lens of an open bundle, with its entry in the manifest and its file of matrices.
+
+    `sites` are indices into the bundle's sites, and always end with the last. The first lens has all of them, and a
+    further lens may lack some.
+    """
 
     listed: NamedLens
     sites: list[int]
@@ -23,13 +27,14 @@ class BundleLens:
         return self.listed.name
 
     def matrix(self, site: int) -> NDArray[np.float32]:
-        """`[out, in]`"""
+        """Return J `[out, in]` for one of the bundle's sites."""
         return self.tensors[layout.transport_key(self.sites.index(site))]
 
 
 def listed_lenses(manifest: Manifest) -> list[NamedLens]:
-    """A bundle of format 1 lists none, and has one."""
-    build, blocks = manifest.lensport, [site.order for site in manifest.sites]
+    """Return the manifest's list of lenses. Format 1 has one lens and no list, so its entry is made here."""
+    build = manifest.lensport
+    blocks = [site.order for site in manifest.sites]
     return build.lenses or [
         NamedLens(
             name="jacobian",

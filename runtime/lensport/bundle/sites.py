@@ -1,4 +1,4 @@
-"""Sites as people write them, on a command line or in Python."""
+"""Parse sites as people write them, on a command line or in Python."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ Sites = Site | Iterable[Site]
 
 
 def blocks_of(sites: Sites) -> list[int]:
-    """In the order given, from numbers, ranges, arrays, and texts such as `0,4-6,block.009.post`."""
+    """Return block numbers in the order given, from numbers, ranges, arrays, or texts like `0,4-6,block.009.post`."""
     if hasattr(sites, "tolist"):
         return blocks_of(sites.tolist())
     if isinstance(sites, str):
@@ -24,12 +24,12 @@ def blocks_of(sites: Sites) -> list[int]:
 
 
 def parse_blocks(text: str) -> list[int]:
-    """A text such as `0,4-6,block.009.post` as ascending block indices, for where their order means nothing."""
+    """Parse a text like `0,4-6,block.009.post` into ascending block numbers, for uses where order means nothing."""
     return sorted(_written_blocks(text))
 
 
 def _written_blocks(text: str) -> list[int]:
-    """In the order written, and each only once."""
+    """Parse a text into block numbers in the order written, with no repeats."""
     blocks: dict[int, None] = {}
     for part in text.split(","):
         found = re.fullmatch(r"(?:block\.)?(\d{1,4})(?:\.post)?(?:-(\d{1,4}))?", part.strip(), re.ASCII)

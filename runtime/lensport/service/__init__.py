@@ -1,1 +1,1 @@
-"""A bundle that is ready to answer: requests are checked here, and results leave as arrays."""
+"""The layer between the engine and its callers: it checks requests, and returns their results as arrays."""

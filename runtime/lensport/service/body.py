@@ -1,4 +1,4 @@
-"""A request's bytes as a typed value, accepting all that the published schema does and nothing else."""
+"""Parse a request's bytes into a typed value, accepting all that the published schema does and nothing else."""
 
 import json
 import re
@@ -11,13 +11,14 @@ from lensport.service.limits import Limits
 from lensport.transcripts.messages import plain_chat
 
 T = TypeVar("T")
-# These reach a chat template as they are, where 8.0 does not print as 8.
+# These fields reach a chat template unchanged, since it would print 8.0 and 8 differently.
 _FOR_THE_TEMPLATE = ("chat", "tools", "chat_template_kwargs")
-# These hold no integers, and as one, -0.0 would lose its sign and so change its vector's hash.
+# These fields keep their floats. As an integer, -0.0 would lose its sign and so change its vector's hash.
 _VECTORS = ("vector", "vectors", "probes")
 
 
 def parse_body(body: bytes, limits: Limits) -> Any:
+    """Parse JSON into plain values, refusing a body that is too large or nests too deeply."""
     if len(body) > limits.max_body_bytes:
         raise BodyTooLarge(limits.max_body_bytes)
     too_deep = InvalidRequest(f"the JSON nests deeper than the limit of {limits.max_json_depth} (max_json_depth)")
@@ -33,9 +34,10 @@ def parse_body(body: bytes, limits: Limits) -> Any:
 
 
 def typed(value: Any, kind: type[T]) -> T:
-    """To JSON Schema, `8.0` is an integer. msgspec's lax mode would take `"8"` too.
+    """Check plain JSON values against a request type, and convert them to it. A chat is checked in its plain form.
 
-    A chat is checked in its plain form.
+    JSON Schema counts `8.0` as an integer, so such floats are converted first. msgspec's lax mode would do that, but
+    would also accept `"8"`.
     """
     try:
         if isinstance(value, dict):
@@ -46,10 +48,13 @@ def typed(value: Any, kind: type[T]) -> T:
     except UnicodeEncodeError:
         raise InvalidRequest("the request has a lone surrogate, which is no character") from None
     except (msgspec.ValidationError, RecursionError) as error:
-        raise InvalidRequest(re.sub(r"(?s)(.{150}).{4,}(.{100})$", r"\1...\2", str(error), count=1)) from error
+        # A long message is cut in the middle, since its end has the path of the bad field.
+        shortened = re.sub(r"(?s)(.{150}).{4,}(.{100})$", r"\1...\2", str(error), count=1)
+        raise InvalidRequest(shortened) from error
 
 
 def _with_integers(value: Any) -> Any:
+    """Turn whole floats into integers, at any depth."""
     if isinstance(value, float):
         return int(value) if value.is_integer() and abs(value) <= 2**63 else value
     if isinstance(value, dict):
@@ -66,7 +71,9 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _depth(value: Any) -> int:
-    depth, level = 0, [value]
+    """Measure how deeply lists and objects nest, without recursion."""
+    depth = 0
+    level = [value]
     while level := [item for item in level if type(item) in (list, dict)]:
         depth += 1
         level = [inner for item in level for inner in (item.values() if type(item) is dict else item)]

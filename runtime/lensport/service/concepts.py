@@ -28,20 +28,24 @@ log = logging.getLogger("lensport")
 
 
 class ConceptChecker:
-    """It only tokenizes, and never runs the model."""
+    """Checks a request's concepts against the bundle and the limits. It only tokenizes, and never runs the model."""
 
     def __init__(self, bundle: Bundle, limits: Limits, context: int) -> None:
-        self._bundle, self._limits, self._context = bundle, limits, context
+        self._bundle = bundle
+        self._limits = limits
+        self._context = context
 
     def check(self, request: AnalyzeRequest, sites: list[int], lens: int) -> ConceptRequest | None:
-        """`sites` are those that the request reads. Gives None if there is nothing to score."""
-        bundle, concepts = self._bundle, request.concepts or []
+        """Return the checked concepts, or None if there is nothing to score. The request reads `sites`."""
+        bundle = self._bundle
+        concepts = request.concepts or []
         self._require_within_limits(concepts)
         if request.concept_sites is None:
             scored = sites or bundle.lenses[lens].sites
         else:
             scored = site_indices(bundle, request.concept_sites, None)
-        checked, passage_tokens = [], 0
+        checked = []
+        passage_tokens = 0
         for concept in concepts:
             try:
                 own = None if concept.sites is None else frozenset(site_indices(bundle, concept.sites, None))
@@ -64,6 +68,7 @@ class ConceptChecker:
                 raise InvalidRequest(f"{count} concepts are named {brief(name)}; give each its own name")
 
     def _terms(self, concept: Concept, lens: int, passage_tokens: int) -> tuple[Term, ...]:
+        """Return a concept's terms. `passage_tokens` is how many tokens the limit on passages still allows."""
         given = [key for key in ("terms", "passages", "vectors") if getattr(concept, key) is not None]
         if len(given) != 1:
             raise InvalidRequest(
@@ -78,7 +83,9 @@ class ConceptChecker:
         raise InvalidRequest(f"{given[0]} is empty")
 
     def _term(self, text: str, lens: int) -> Term:
-        prompter, limit = self._bundle.prompter, self._limits.max_term_length
+        """Return a term as one token if the vocabulary has it whole, and otherwise as a phrase."""
+        prompter = self._bundle.prompter
+        limit = self._limits.max_term_length
         if len(text) > limit:
             raise InvalidRequest(f"the term {brief(text)} is over the limit of {limit} characters (max_term_length)")
         token_ids = phrase_ids(prompter, text) if text else []
@@ -97,12 +104,14 @@ class ConceptChecker:
 
     @cached_property
     def _carrier_length(self) -> int:
+        """The tokens in the longest of the texts that a phrase is placed in."""
         return max(map(len, in_carriers(self._bundle.prompter, [[]] * len(CARRIERS))))
 
     def _passages(self, texts: list[str], tokens_left: int) -> PassagesTerm:
         passages = []
         for number, text in enumerate(texts):
-            name, token_ids = f"passages[{number}]", self._bundle.prompter.prompt_ids(text, self._context)
+            name = f"passages[{number}]"
+            token_ids = self._bundle.prompter.prompt_ids(text, self._context)
             if len(token_ids) > self._context:
                 raise InvalidRequest(f"{name} has more tokens than the context limit of {self._context} (max_context)")
             if len(token_ids) < 2:
@@ -130,7 +139,10 @@ def submit_scored(
     concepts: ConceptRequest,
     reader_left: Callable[[], bool],
 ) -> Job:
-    """It returns at once. New directions are computed on a thread, while the reader gets `meta` and heartbeats."""
+    """Submit a request that scores concepts, and return its job at once.
+
+    Directions that are not cached yet are computed on another thread, while the reader gets `meta` and heartbeats.
+    """
     if (scorer := directions.cached_scorer(concepts)) is not None:
         return engine.submit(replace(request, scorer=scorer), reader_left)
     job = engine.job_for(request, reader_left)

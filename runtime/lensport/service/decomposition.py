@@ -1,6 +1,10 @@
-"""Write a residual x as a few tokens' atoms `J^T w` with non-negative weights, by orthogonal matching pursuit.
+"""Write a residual as a sum of a few tokens' directions with non-negative weights, by orthogonal matching pursuit.
 
-The atoms are never stored: their products with a remainder r are the unembedding times `J r`. Only their lengths are.
+A token with the unembedding row w has the *atom* `J^T w`. Each round takes the remainder r, which is what the atoms so
+far leave of the residual x. It adds the atom with the largest `r . atom / |atom|`, and fits all the weights again.
+
+The atoms are never stored, because `r . J^T w = w . J r`. So a round costs one product with J and one with the
+unembedding. Only the atoms' lengths are kept.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,23 +18,30 @@ from lensport.bundle.tensors import widened
 from lensport.errors import ReaderLeft
 
 Doubles = NDArray[np.float64]
-# Of |x|. A correlation below it is float32's noise.
+# A correlation below this share of |x| is only rounding noise. The number is the square root of float32's epsilon.
 _WEAKEST_CORRELATION = 3.45e-4
+# The least-squares weights are optimal once no slope is above this share of |x|.
+_FLAT_SLOPE = 1e-10
+# The unembedding is widened to float32 this many rows at a time, so that it is never copied whole.
 _ROWS_AT_ONCE = 2048
 
 
 class Dictionary:
-    """One site's atoms. The first decomposition finds their lengths, which costs as much as reading `width` rows."""
+    """The atoms of one site. The first decomposition finds their lengths, at the cost of reading out `width` rows."""
 
     def __init__(self, bundle: Bundle, matrix: Floats) -> None:
-        self._matrix, self._unembedding = matrix, bundle.unembedding
+        self._matrix = matrix
+        self._unembedding = bundle.unembedding
         self._real = bundle.prompter.vocabulary.real
         self._lengths: Floats | None = None
 
     def decompose(
         self, residual: Floats, k: int, reader_left: Callable[[], bool]
     ) -> tuple[list[int], list[float], float]:
-        """The tokens in the order chosen, their weights, and the share of `|x|^2` that lies in their span."""
+        """Choose up to `k` atoms for a residual `[width]`.
+
+        Returns the token ids in the order chosen, their weights, and the share of `|x|^2` that lies in their span.
+        """
         if self._lengths is None:
             blocks = self._blocks_of_rows(reader_left)
             lengths = np.concatenate([np.linalg.norm(rows @ self._matrix, axis=1) for rows in blocks])
@@ -55,7 +66,7 @@ class Dictionary:
         return chosen, weights.tolist(), float(inside @ inside / (x @ x))
 
     def _blocks_of_rows(self, reader_left: Callable[[], bool]) -> Iterator[Floats]:
-        """Nearly all of the time is spent on these, so this is where abandoned work stops."""
+        """Yield the unembedding in float32 blocks. Nearly all the time goes here, so abandoned work stops here too."""
         for first in range(0, len(self._unembedding), _ROWS_AT_ONCE):
             if reader_left():
                 raise ReaderLeft
@@ -64,12 +75,15 @@ class Dictionary:
 
 
 def _non_negative_least_squares(atoms: Doubles, x: Doubles, weights: Doubles) -> Doubles:
-    """Lawson and Hanson's active-set method, from `weights` that are best for those of them that are positive."""
+    """Find the `weights >= 0` that bring `weights @ atoms` closest to x, by Lawson and Hanson's active-set method.
+
+    It starts from the given weights, whose positive entries must already be optimal for their own atoms.
+    """
     lengths = np.linalg.norm(atoms, axis=1)
     for _ in range(3 * len(atoms)):
         free = weights > 0
         slopes = np.where(free, 0, atoms @ (x - weights @ atoms) / lengths)
-        if slopes.max() <= 1e-10 * np.linalg.norm(x):
+        if slopes.max() <= _FLAT_SLOPE * np.linalg.norm(x):
             break
         free[slopes.argmax()] = True
         while True:

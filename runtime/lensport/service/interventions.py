@@ -18,13 +18,14 @@ from lensport.service.limits import Limits, require_within
 from lensport.service.names import require_real, site_indices
 from lensport_schemas.requests import Ablate, Add, Intervention, Patch, Steer, Vector
 
+# This is the largest strength that an intervention may have.
 _STRONGEST = 1e6
-# Far past any residual, and small enough that its square fits a float32 even at the greatest strength.
+# This is far above any residual, yet its square still fits a float32 at the greatest strength.
 _LARGEST_ENTRY = 1e10
 
 
 def with_absolute_positions(interventions: Sequence[Intervention], prompt_length: int) -> list[Intervention]:
-    """A negative position counts from the prompt's end."""
+    """Return the interventions with their negative positions counted back from the end of the prompt."""
     absolute = []
     for number, each in enumerate(interventions):
         least = min(each.positions or [0])
@@ -39,6 +40,7 @@ def with_absolute_positions(interventions: Sequence[Intervention], prompt_length
 def checked_edits(
     bundle: Bundle, lens: BundleLens, interventions: Sequence[Intervention], limits: Limits, context: int
 ) -> tuple[Edit, ...]:
+    """Check the interventions, and turn each into one `Edit` for each of its sites."""
     _require_few(bundle, interventions, limits.max_interventions)
     vectors = [vector for each in interventions for vector in _vectors_of(each)]
     require_within(vectors, limits.max_vectors, "the interventions' list of vectors", "max_vectors")
@@ -57,6 +59,7 @@ def checked_edits(
 
 
 def checked_vectors(vectors: Sequence[Vector], width: int, name: str) -> Floats:
+    """Check the length and size of a request's vectors, and return them as `[vectors, width]`."""
     if wrong := [len(vector) for vector in vectors if len(vector) != width]:
         raise InvalidRequest(f"{name} has a vector of {wrong[0]} numbers, but this model's width is {width}")
     array = np.array(vectors, np.float64).reshape(-1, width)
@@ -66,13 +69,14 @@ def checked_vectors(vectors: Sequence[Vector], width: int, name: str) -> Floats:
 
 
 def described(intervention: Intervention) -> dict[str, Any]:
+    """Return an intervention's fields for `meta`, with a fingerprint in place of each vector."""
     fields = {key: value for key, value in msgspec.to_builtins(intervention).items() if value is not None}
     hashes = [fingerprints.of_bytes(np.array(vector, "<f4").tobytes()) for vector in _vectors_of(intervention)]
     return fields | {key: hashes if key == "vectors" else hashes[0] for key in ("vector", "vectors") if key in fields}
 
 
 def _require_few(bundle: Bundle, interventions: Sequence[Intervention], limit: int) -> None:
-    """The limit is for each site, since a step runs a round for each edit there. One for every layer is one round."""
+    """Limit the interventions at any one site. A step runs one round for each, however many sites a round edits."""
     counts = Counter(site for each in interventions for site in set(each.sites))
     for site in bundle.sites:
         if counts[site] > limit:
@@ -88,6 +92,7 @@ def _vectors_of(intervention: Intervention) -> list[Vector]:
 
 
 def _check_kind(bundle: Bundle, intervention: Intervention, name: str) -> None:
+    """Apply the rules that belong to one kind of intervention."""
     if not abs(strength := getattr(intervention, "strength", 0)) <= _STRONGEST:
         raise InvalidRequest(f"strength {strength:g} is over the limit of {_STRONGEST:g} in size")
     if isinstance(intervention, Steer | Ablate) and (intervention.token_id is None) == (intervention.vector is None):

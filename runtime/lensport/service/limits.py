@@ -1,4 +1,4 @@
-"""What one request may ask for."""
+"""The limits on what one request may ask for."""
 
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _MAY_BE_ZERO = (
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """`max_context` is a ceiling: the model's own context applies where it is shorter."""
+    """A server's limits on one request. `max_context` is a ceiling: the model's context applies if it is shorter."""
 
     max_body_bytes: int = 4 * 2**20
     max_json_depth: int = 32
@@ -42,5 +42,6 @@ NO_LIMITS = Limits(**dict.fromkeys(Limits.__dataclass_fields__, 2**40))
 
 
 def require_within(items: Sized, limit: int, name: str, setting: str) -> None:
+    """Refuse a list of more than `limit` items. The error names the field, and the `setting` that raises the limit."""
     if len(items) > limit:
         raise InvalidRequest(f"{name} has {len(items)} entries, over the limit of {limit} ({setting})")

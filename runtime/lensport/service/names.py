@@ -1,4 +1,4 @@
-"""The things that a request names, looked up in a bundle: sites, a lens and tokens."""
+"""Look up in a bundle the things that a request names: sites, a lens and tokens."""
 
 from collections.abc import Iterable
 
@@ -8,6 +8,7 @@ from lensport.errors import InvalidRequest, UnsupportedSite, brief
 
 
 def lens_index(bundle: Bundle, name: str | None) -> int:
+    """Return the index of the bundle's lens with this name. None means the first lens."""
     names = [lens.name for lens in bundle.lenses]
     if name is not None and name not in names:
         raise InvalidRequest(f"no lens {brief(name)}; this bundle has {', '.join(names)}")
@@ -15,7 +16,10 @@ def lens_index(bundle: Bundle, name: str | None) -> int:
 
 
 def site_indices(bundle: Bundle, sites: list[str] | None, lens: BundleLens | None) -> list[int]:
-    """Without repeats. Each must have a J in `lens`, if one is given, and None means all that do."""
+    """Return the indices of the named sites, in the order given and without repeats.
+
+    If `lens` is given, each site must have a J in it. `sites` None means all the sites that qualify.
+    """
     known = bundle.sites
     if sites is None:
         return list(range(len(known))) if lens is None else lens.sites
@@ -32,6 +36,7 @@ def site_indices(bundle: Bundle, sites: list[str] | None, lens: BundleLens | Non
 
 
 def require_real(bundle: Bundle, ids: Iterable[int], name: str) -> None:
+    """Refuse any id that is not a real token of the model. `name` is the field to blame."""
     for token_id in ids:
         if token_id >= bundle.prompter.vocabulary.rows or not bundle.prompter.vocabulary.is_real(token_id):
             size = bundle.manifest.tokenizer.vocabulary_size

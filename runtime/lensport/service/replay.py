@@ -1,7 +1,7 @@
-"""Replay PyTorch's golden values through a back end, to prove its numbers on this provider and machine.
+"""Replay PyTorch's golden values through a backend, to prove its numbers on this provider and machine.
 
-The schedule is fixed, and holds what can go wrong in serving: slots that other tokens have used, prompts that share a
-step in chunks of unlike lengths, a slot that sits a step out, and a batch that shrinks past each bucket's edge.
+The schedule is fixed, and includes what can go wrong in serving: slots that other tokens have used, prompts that share
+a step in chunks of different lengths, a slot that sits a step out, and a batch that shrinks through each captured size.
 """
 
 from collections import defaultdict
@@ -20,9 +20,13 @@ from lensport.engine.sequence import Chunk, Sequence
 from lensport.errors import first_line
 from lensport_schemas.reports import Golden, GoldenCase
 
+# Each slot takes these lengths in turn, starting at a different one. A length of 0 sits the step out.
 _CHUNK_LENGTHS = (3, 1, 0, 2)
+# This many tokens go in chunks, as a prompt does, and the rest one at a time, as generated tokens do.
 _PROMPT_LENGTH = 6
-# Of the residual's length. Two runs of one token differ by far less, even in 16 bits.
+_PINNED_SLOT = 1
+_EDITED_SLOT = 2
+# This is a share of the residual's length. Two runs of one token differ by far less, even in 16 bits.
 _EDIT_TOLERANCE = 0.05
 
 Readings = dict[Sequence, list[Reading]]
@@ -30,7 +34,11 @@ Readings = dict[Sequence, list[Reading]]
 
 @dataclass(frozen=True, slots=True)
 class ReplayResult:
-    """Logit errors over their row's standard deviation: the largest, and the worst position's root mean square."""
+    """How far a replay's logits were from the golden ones, in standard deviations of their row.
+
+    `error` is the largest error, and `rms_error` is the root mean square at the worst position. `failure` is the
+    message of an exception that stopped the replay.
+    """
 
     name: str
     error: float
@@ -38,6 +46,7 @@ class ReplayResult:
     failure: str | None = None
 
     def fault(self, golden: Golden) -> str | None:
+        """Say what is wrong, or return None if the errors are within the bundle's tolerances."""
         if self.failure is not None:
             return self.failure
         if not self.error <= golden.tolerance:
@@ -49,7 +58,7 @@ class ReplayResult:
 
 
 def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) -> list[ReplayResult]:
-    """The case in `slots` slots at once. One result is for its top logits alone, and one with its pins."""
+    """Run a case in `slots` slots at once. Returns one result for the slots without pins, and one for that with."""
     sequences = [_sequence(bundle, case, slot) for slot in range(slots)]
     readings, failure = _read(runner, case, sequences, _schedule(sequences))
     results = []
@@ -61,19 +70,22 @@ def replay(runner: ModelRunner, bundle: Bundle, case: GoldenCase, slots: int) ->
 
 
 def replay_whole(runner: ModelRunner, bundle: Bundle, case: GoldenCase) -> ReplayResult:
-    """The case as one chunk, since a GPU has other kernels for a long chunk than for a short one."""
+    """Run a case as one chunk, since a GPU has different kernels for long chunks and short ones."""
     sequence = _sequence(bundle, case, 0)
     readings, failure = _read(runner, case, [sequence], [[Chunk(sequence, sequence.pending)]])
     return _compared(f"top logits of {len(case.token_ids)} tokens, in one chunk", bundle, case, readings, failure)
 
 
 def edit_fault(runner: ModelRunner) -> str | None:
-    """Hold a step with two edits at one site to their formula, since the golden values have no edits."""
+    """Check a step with two edits at one site against their formula, since the golden values have no edits.
+
+    Returns what is wrong, or None.
+    """
     bundle = runner.bundle
     pushes = np.random.default_rng(0).standard_normal((2, bundle.width)) / np.sqrt(bundle.width)
     vectors = np.zeros((2, bundle.manifest.lensport.edit_rows, bundle.width), np.float32)
     vectors[:, PUSH] = pushes
-    edits = tuple(Edit(0, own, np.array([0]), needs_twin=False) for own in vectors)
+    edits = tuple(Edit(site=0, vectors=own, positions=np.array([0]), needs_twin=False) for own in vectors)
     plain = EngineRequest(token_ids=bundle.golden.cases[0].token_ids[:1], columns=(Column(0),), keep_activations=True)
     sequences = [Sequence(plain, slots=(0,)), Sequence(replace(plain, edits=edits), slots=(1,))]
     outputs = run_alone(runner, [Chunk(sequence, 1) for sequence in sequences])
@@ -87,16 +99,22 @@ def edit_fault(runner: ModelRunner) -> str | None:
 
 
 def _sequence(bundle: Bundle, case: GoldenCase, slot: int) -> Sequence:
-    """Higher slots end sooner. Slot 1 has the pins, and slot 2 an edit that changes nothing."""
+    """Build one slot's sequence. Higher slots end sooner, one has pins, and one has an edit that changes nothing."""
     length = len(case.token_ids)
-    length = length if slot < 2 else max(min(length, _PROMPT_LENGTH), length - 2 * slot.bit_length())
-    nothing = Edit(0, np.zeros((bundle.manifest.lensport.edit_rows, bundle.width), np.float32), None, needs_twin=False)
+    prompt_length = min(length, _PROMPT_LENGTH)
+    if slot == _EDITED_SLOT:
+        length = prompt_length
+    elif slot > _EDITED_SLOT:
+        # Slots 4 to 7 end two tokens before slot 3, slots 8 to 15 two before that, and so on.
+        length = max(prompt_length, length - 2 * slot.bit_length())
+    zeros = np.zeros((bundle.manifest.lensport.edit_rows, bundle.width), np.float32)
+    nothing = Edit(site=0, vectors=zeros, positions=None, needs_twin=False)
     request = EngineRequest(
-        token_ids=case.token_ids[: min(length, _PROMPT_LENGTH) if slot == 2 else length],
+        token_ids=case.token_ids[:length],
         columns=tuple(dict.fromkeys(all_columns(len(bundle.sites)))),
         top_k=len(case.positions[0].top_logits[0]),
-        pinned_ids=tuple(case.pinned_token_ids) if slot == 1 else (),
-        edits=(nothing,) if slot == 2 else (),
+        pinned_ids=tuple(case.pinned_token_ids) if slot == _PINNED_SLOT else (),
+        edits=(nothing,) if slot == _EDITED_SLOT else (),
         read_positions=np.array([golden.position for golden in case.positions]),
     )
     return Sequence(request, slots=(slot,))
@@ -105,7 +123,7 @@ def _sequence(bundle: Bundle, case: GoldenCase, slot: int) -> Sequence:
 def _read(
     runner: ModelRunner, case: GoldenCase, sequences: list[Sequence], schedule: Iterable[list[Chunk]]
 ) -> tuple[Readings, str | None]:
-    """Gives each sequence's readings, or else none and the cause of the failure."""
+    """Run a schedule. Returns each sequence's readings and None, or else no readings and the cause of the failure."""
     readings: Readings = defaultdict(list)
     try:
         _leave_traces(runner, case, len(sequences))
@@ -133,6 +151,7 @@ def _compared(name: str, bundle: Bundle, case: GoldenCase, readings: Readings, f
 
 
 def _leave_traces(runner: ModelRunner, case: GoldenCase, slots: int) -> None:
+    """Fill each slot with other tokens and release it, so that a slot which is not cleared gives wrong logits."""
     request = EngineRequest(token_ids=case.token_ids[:-4:-1], columns=())
     run_alone(runner, [Chunk(Sequence(request, slots=(slot,)), len(request.token_ids)) for slot in range(slots)])
     for slot in range(slots):
@@ -140,7 +159,7 @@ def _leave_traces(runner: ModelRunner, case: GoldenCase, slots: int) -> None:
 
 
 def _schedule(sequences: list[Sequence]) -> Iterator[list[Chunk]]:
-    """Ragged chunks up to the prompt's end, then a token at a time."""
+    """Yield the steps: chunks of uneven lengths up to the prompt's end, and then one token at a time."""
     turn = 0
     while reading := [each for each in sequences if each.pending and each.computed < _PROMPT_LENGTH]:
         lengths = [_CHUNK_LENGTHS[(each.slots[0] + turn) % len(_CHUNK_LENGTHS)] for each in reading]
@@ -155,13 +174,12 @@ def _schedule(sequences: list[Sequence]) -> Iterator[list[Chunk]]:
 
 
 def _errors(request: EngineRequest, reading: Reading, case: GoldenCase, columns: list[Column]) -> Iterator[np.ndarray]:
-    """For each golden position that the request reached."""
+    """Yield the errors `[columns, top tokens and pins]` at each golden position that the request reached."""
     order = np.array([request.columns.index(column) for column in columns])
     for index, golden in enumerate(each for each in case.positions if each.position < len(request.token_ids)):
         rows = index * len(request.columns) + order
         gaps = [reading.logits[rows] - golden.top_logits]
         if request.pinned_ids:
             gaps.append(reading.pinned_logits[rows] - golden.pinned_logits)
-        yield np.nan_to_num(
-            np.abs(np.concatenate(gaps, 1)) / np.array(golden.spread)[:, None], nan=np.inf, posinf=np.inf
-        )
+        errors = np.abs(np.concatenate(gaps, 1)) / np.array(golden.spread)[:, None]
+        yield np.nan_to_num(errors, nan=np.inf, posinf=np.inf)

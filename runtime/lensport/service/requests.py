@@ -1,4 +1,4 @@
-"""Check a request against a bundle and its limits, once, and turn it into the engine's."""
+"""Check a request once, against a bundle and its limits, and turn it into an `EngineRequest`."""
 
 import math
 import secrets
@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lensport.backend.buffers import Ints
+from lensport.backend.buffers import FLOAT, Ints
 from lensport.bundle.folder import Bundle
 from lensport.concepts.directions import ConceptRequest
 from lensport.engine.request import EngineRequest, column_of
@@ -24,12 +24,13 @@ from lensport.transcripts.messages import plain_chat
 from lensport_schemas.requests import ActivationsRequest, AnalyzeRequest, Input, Mode, TokenizeRequest
 
 _INPUTS = ("prompt", "chat", "input_token_ids")
-_MOST_STOPS, _LONGEST_STOP = 16, 256
+_MOST_STOPS = 16
+_LONGEST_STOP = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    """One result of a token line. `column` is its place in the engine request's columns."""
+    """One site and mode of a `token` line's results. `column` is its index among the engine request's columns."""
 
     site: str
     mode: Mode
@@ -38,7 +39,11 @@ class Cell:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PreparedRequest:
-    """`messages` are as in `Encoded`. `interventions` and `ignored` are for `meta`."""
+    """A checked request: the engine's part of it, and all that is needed to label the results.
+
+    `messages` has the index of each prompt token's chat message, as in `Encoded`. `interventions` and `ignored` are
+    reported in `meta`.
+    """
 
     request: EngineRequest
     sites: list[str]
@@ -53,7 +58,7 @@ class PreparedRequest:
 
 @dataclass(frozen=True, slots=True)
 class Tokenization:
-    """`exact_id` is the one token that has the text's very bytes."""
+    """The answer to a request to tokenize. `exact_id` is the token whose bytes are exactly the text's, if any."""
 
     encoded: Encoded
     exact_id: int | None
@@ -61,14 +66,21 @@ class Tokenization:
 
 
 class RequestChecker:
+    """Checks requests for one bundle. Each method takes a request's `fields` as plain JSON values."""
+
     def __init__(self, bundle: Bundle, limits: Limits, context: int) -> None:
-        self._bundle, self.limits, self.context = bundle, limits, context
+        self._bundle = bundle
+        self.limits = limits
+        self.context = context
         self._concepts = ConceptChecker(bundle, limits, context)
 
     def prepare(self, fields: Any) -> PreparedRequest:
-        request, bundle = typed(fields, AnalyzeRequest), self._bundle
+        """Check a request to analyze, and tokenize its input."""
+        request = typed(fields, AnalyzeRequest)
+        bundle = self._bundle
         self._check_readout(request)
-        modes, lens = list(dict.fromkeys(request.modes)), lens_index(bundle, request.lens)
+        modes = list(dict.fromkeys(request.modes))
+        lens = lens_index(bundle, request.lens)
         sites = site_indices(bundle, request.sites, bundle.lenses[lens] if "jacobian" in modes else None)
         encoded = self._encode(request, fields)
         interventions = with_absolute_positions(request.interventions or [], len(encoded.token_ids))
@@ -114,13 +126,18 @@ class RequestChecker:
         )
 
     def prepare_activations(self, fields: Any) -> PreparedRequest:
-        """The engine hands out the columns' vectors, and `cells` say which site and mode each column is."""
+        """Check a request for activations. The engine returns each column's vectors, and `cells` name the columns."""
         request = typed(fields, ActivationsRequest)
         prepared = self.prepare(
             {key: fields[key] for key in request.__struct_fields__ if key in fields} | {"max_new_tokens": 0}
         )
         asked = prepared.request
-        size = 4 * self._bundle.width * len(prepared.cells) * len(asked.positions_read(0, len(asked.token_ids)))
+        size = (
+            FLOAT.itemsize
+            * self._bundle.width
+            * len(prepared.cells)
+            * len(asked.positions_read(0, len(asked.token_ids)))
+        )
         if size > self.limits.max_activation_bytes:
             over = f"over the limit of {self.limits.max_activation_bytes} (max_activation_bytes)"
             raise InvalidRequest(f"these activations take {size} bytes, {over}; name fewer sites or read_positions")
@@ -131,9 +148,11 @@ class RequestChecker:
         )
 
     def tokenize(self, fields: Any) -> Tokenization:
+        """Tokenize a bare `text`, or else a prompt or chat exactly as an analysis would."""
         if isinstance(fields, dict) and "text" not in fields and set(fields) & set(_INPUTS):
             return Tokenization(self._encode(typed(fields, Input), fields), None, self._bundle.digest)
-        request, prompter = typed(fields, TokenizeRequest), self._bundle.prompter
+        request = typed(fields, TokenizeRequest)
+        prompter = self._bundle.prompter
         self._require_short(request.text, "text")
         token_ids = prompter.text_ids(request.text, self.context)
         self._require_usable(token_ids, "text")
@@ -141,7 +160,8 @@ class RequestChecker:
         return Tokenization(Encoded(token_ids), exact_id, self._bundle.digest)
 
     def _check_readout(self, request: AnalyzeRequest) -> None:
-        limits, pins = self.limits, request.pinned_token_ids or []
+        limits = self.limits
+        pins = request.pinned_token_ids or []
         if request.top_k > limits.max_top_k:
             raise InvalidRequest(f"top_k {request.top_k} is over the limit of {limits.max_top_k} (max_top_k)")
         if not math.isfinite(request.temperature):
@@ -151,9 +171,10 @@ class RequestChecker:
         require_real(self._bundle, pins, "pinned_token_ids")
 
     def _encode(self, request: Input, fields: Any) -> Encoded:
-        """A chat's messages come from `fields`, which has all their keys."""
+        """Tokenize a request's one input. A chat's messages come from `fields`, where they have all their keys."""
         given = [name for name in Input.__struct_fields__ if getattr(request, name) is not None]
-        inputs, others = [name for name in given if name in _INPUTS], [name for name in given if name not in _INPUTS]
+        inputs = [name for name in given if name in _INPUTS]
+        others = [name for name in given if name not in _INPUTS]
         if len(inputs) != 1:
             raise InvalidRequest(
                 f"give exactly one of prompt, chat and input_token_ids, not {' and '.join(inputs) or 'none'}"
@@ -174,15 +195,21 @@ class RequestChecker:
         return encoded
 
     def _encode_chat(self, request: Input, messages: list[Any]) -> Encoded:
-        """Tokens name the messages as they were sent, though one of those may have become several."""
-        plain, endings = plain_chat(messages, "chat"), (request.add_generation_prompt, request.continue_final_message)
-        chat = Chat(plain.messages, request.tools, request.chat_template_kwargs or {}, *endings)
+        """Tokenize a chat. Tokens refer to the messages as they were sent, even where one has become several."""
+        plain = plain_chat(messages, "chat")
+        chat = Chat(
+            messages=plain.messages,
+            tools=request.tools,
+            variables=request.chat_template_kwargs or {},
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+        )
         encoded = self._bundle.prompter.encode_chat(chat, self.context)
         owners = encoded.messages and [None if each is None else plain.origins[each] for each in encoded.messages]
         return replace(encoded, messages=owners, ignored=[*plain.ignored, *encoded.ignored])
 
     def _require_short(self, text: str, name: str) -> None:
-        """Tokenizing costs time and memory for each character, so text that can't fit is refused by its length."""
+        """Refuse a text by its length alone if it can't possibly fit, since tokenizing it would take long."""
         if len(text) > self.context and len(text) > self.context * self._bundle.prompter.vocabulary.longest_token:
             limit = f"the context limit of {self.context} tokens (max_context)"
             raise InvalidRequest(f"{name} has {len(text)} characters, which can't fit {limit}")
@@ -193,6 +220,7 @@ class RequestChecker:
         require_real(self._bundle, ids, name)
 
     def _read_positions(self, request: AnalyzeRequest, prompt_length: int, length: int) -> Ints | None:
+        """Return the absolute positions to read, in ascending order, or None for all of them."""
         if request.read_from is not None:
             if request.read_positions is not None:
                 raise InvalidRequest("give read_positions or read_from, not both")
@@ -205,7 +233,7 @@ class RequestChecker:
 
 
 def unknown_keys(fields: dict[str, Any], request: msgspec.Struct) -> list[str]:
-    """A lone surrogate, which no client could read back, is spelled out."""
+    """List the keys that the request's type lacks. A lone surrogate, which no client could read back, is escaped."""
     return [key.encode(errors="backslashreplace").decode() for key in fields if key not in request.__struct_fields__]
 
 
@@ -221,7 +249,7 @@ def _stop_texts(request: AnalyzeRequest) -> tuple[bytes, ...]:
 
 
 def _idle(request: AnalyzeRequest, fields: Any, prompt_length: int, length: int) -> list[str]:
-    """The paths of positions outside the sequence, edits' unknown keys, and fields with nothing to act on."""
+    """List the paths of what has no effect: positions out of range, unknown inner keys, and unusable fields."""
 
     def outside(name: str, positions: list[int] | None) -> list[str]:
         return [f"{name}[{i}]" for i, p in enumerate(positions or []) if not 0 <= _absolute(p, prompt_length) < length]

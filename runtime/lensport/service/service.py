@@ -1,4 +1,4 @@
-"""A bundle that is ready to answer: the one path that the server, the command line and Python all take."""
+"""A bundle that is ready to answer. The server, the command line and Python all go through it."""
 
 from base64 import b64encode
 from collections.abc import Callable, Generator
@@ -22,12 +22,18 @@ from lensport.service.requests import PreparedRequest, RequestChecker
 from lensport.service.startup import VerifiedBackend, load_verified
 from lensport_schemas.messages import PROTOCOL, Done, Meta, NamedToken
 
-# None stands for a stretch of silence.
+# None means that no result came within the caller's patience, so it may send a heartbeat.
 Event = Meta | RequestOutput | Done | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(BackendOptions):
+    """The backend's options, together with the engine's own.
+
+    At most `max_running` requests run at once. `stall_timeout` is how many seconds a reader may take nothing before its
+    request is ended.
+    """
+
     prefix_cache: bool = True
     max_running: int = 8
     stall_timeout: float | None = None
@@ -35,6 +41,8 @@ class EngineOptions(BackendOptions):
 
 @dataclass(frozen=True, slots=True)
 class Service:
+    """A bundle with its running engine. A request goes through `prepare`, `submit` and then `events`."""
+
     bundle: Bundle
     engine: Engine
     checker: RequestChecker
@@ -47,11 +55,12 @@ class Service:
         return self.verified.runner.backend
 
     def prepare(self, fields: Any) -> PreparedRequest:
-        """`fields` is a request as plain JSON values."""
+        """Check a request that is given as plain JSON values."""
         self.engine.require_alive()
         return self.checker.prepare(fields)
 
     def submit(self, prepared: PreparedRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
+        """Queue a request, and return its job at once. The work stops if `reader_left` ever returns true."""
         if prepared.concepts is not None:
             return submit_scored(self.engine, self.directions, prepared.request, prepared.concepts, reader_left)
         return self.engine.submit(prepared.request, reader_left)
@@ -59,27 +68,34 @@ class Service:
     def events(
         self, prepared: PreparedRequest, job: Job, patience: float | None = None
     ) -> Generator[Event, None, None]:
-        """`Meta`, the results as arrays, then `Done`. An error is raised, and closing it cancels the job."""
-        prompt_length, token_ids = len(prepared.request.token_ids), []
+        """Yield `Meta`, then the results as arrays, then `Done`, with None after each `patience` seconds of silence.
+
+        An error is raised, not yielded. Closing the generator cancels the job.
+        """
+        prompt_length = len(prepared.request.token_ids)
+        token_ids = []
         try:
             yield self.meta(prepared)
-            for chunk in job.results(patience):
-                token_ids += chunk.token_ids if chunk else []
-                yield chunk
+            for output in job.results(patience):
+                token_ids += output.token_ids if output else []
+                yield output
         finally:
             job.cancel()
         completion = self._completion(prepared, token_ids[prompt_length:])
         yield Done(len(token_ids), prompt_length, completion, job.finish_reason, job.cached_tokens)
 
     def _completion(self, prepared: PreparedRequest, generated: list[int]) -> str:
-        """Without the EOS, or the stop text and what follows it."""
-        eos_ids, vocabulary = self.bundle.manifest.lensport.text.eos_ids, self.bundle.prompter.vocabulary
+        """Decode the generated text, without the EOS, and without a stop text or anything after it."""
+        eos_ids = self.bundle.manifest.lensport.text.eos_ids
+        vocabulary = self.bundle.prompter.vocabulary
         text = b"".join(vocabulary.bytes_of(token_id) for token_id in generated if token_id not in eos_ids)
         end = min((text.index(stop) for stop in prepared.request.stop if stop in text), default=None)
         return text[:end].decode(errors="replace")
 
     def meta(self, prepared: PreparedRequest) -> Meta:
-        request, manifest = prepared.request, self.bundle.manifest
+        """Build the first message of a request's answer."""
+        request = prepared.request
+        manifest = self.bundle.manifest
         lens = self.bundle.lenses[request.lens].name
         return Meta(
             protocol=PROTOCOL,
@@ -102,6 +118,7 @@ class Service:
         )
 
     def _named_tokens(self, prepared: PreparedRequest) -> list[NamedToken]:
+        """Spell out the tokens that the request pins or edits with."""
         vocabulary = self.bundle.prompter.vocabulary
         edited = [edit.get(key) for edit in prepared.interventions for key in ("token_id", "with_token_id")]
         ids = dict.fromkeys(each for each in (*prepared.request.pinned_ids, *edited) if each is not None)
@@ -109,7 +126,7 @@ class Service:
 
 
 def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Service:
-    """Refuses to start if the bundle's golden values don't replay here."""
+    """Load a bundle and start its engine. It refuses to start if the golden values don't replay on this machine."""
     context = min(limits.max_context, bundle.manifest.lensport.context_length)
     loaded: list[VerifiedBackend] = []
 
@@ -124,8 +141,10 @@ def start_service(bundle: Bundle, limits: Limits, options: EngineOptions) -> Ser
     # Loading frees tens of megabytes that would otherwise stay resident.
     heap.return_freed_memory()
     (verified,) = loaded
-    room, warnings = verified.runner.backend.cache_size.context, [*verified.warnings, *verified.provider.warnings]
+    room = verified.runner.backend.cache_size.context
+    warnings = [*verified.warnings, *verified.provider.warnings]
     if room < context:
         warnings.append(f"the GPU's free memory holds a context of {room} tokens, not {context}")
     checker = RequestChecker(bundle, limits, min(context, room))
-    return Service(bundle, engine, checker, verified, warnings, Directions(Passes(engine, bundle, checker.context)))
+    directions = Directions(Passes(engine, bundle, checker.context))
+    return Service(bundle, engine, checker, verified, warnings, directions)

@@ -1,4 +1,4 @@
-"""Load the quickest back end that proves itself on this machine, and say why if that is not the fast path."""
+"""Load the quickest backend that proves correct on this machine, and say why if that is not the fast path."""
 
 import gc
 from dataclasses import dataclass, field, replace
@@ -12,14 +12,16 @@ from lensport.engine.runner import ModelRunner
 from lensport.errors import LensportError, first_line
 from lensport.service.replay import edit_fault, replay, replay_whole
 
+# The replay needs a plain sequence, one with pins and one with an edit.
 _REPLAY_SLOTS = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VerifiedBackend:
-    """A back end that has replayed the golden values. `fallback` says why it is not the fast path.
+    """A backend that has replayed the golden values, with largest error `replay_error`.
 
-    `passed_over` has the reasons for which `auto` took no GPU, and `warnings` what was tried and failed.
+    `fallback` says why it is not the fast path. `passed_over` has the reasons why `auto` did not take a GPU, and
+    `warnings` say what was tried and failed.
     """
 
     provider: Provider
@@ -31,10 +33,12 @@ class VerifiedBackend:
 
 
 def load_verified(bundle: Bundle, options: BackendOptions, *, slots: int, context: int) -> VerifiedBackend:
-    """Refuses to give a back end whose numbers are wrong."""
+    """Load the fast path, or a slower one if that fails. Raises an error if none of them gives the right numbers."""
     provider, passed_over = open_provider(bundle, options)
-    slots, context = max(slots, _REPLAY_SLOTS), max(context, len(bundle.golden.cases[-1].token_ids))
-    reason, warnings = why_portable(provider), []
+    slots = max(slots, _REPLAY_SLOTS)
+    context = max(context, len(bundle.golden.cases[-1].token_ids))
+    reason = why_portable(provider)
+    warnings = []
     if reason is None:
         try:
             return replace(_verify(provider, provider.fused(slots, context)), passed_over=passed_over)
@@ -56,7 +60,7 @@ def load_verified(bundle: Bundle, options: BackendOptions, *, slots: int, contex
 
 
 def why_portable(provider: Provider) -> str | None:
-    """Why the portable decoder is to serve, or None if the fused one is."""
+    """Return the reason why the portable decoder must serve, or None if the fused one can."""
     if provider.options.decoder == "portable":
         return "it was asked for"
     reason = provider.why_not_fused()
@@ -66,9 +70,14 @@ def why_portable(provider: Provider) -> str | None:
 
 
 def _verify(provider: Provider, backend: Backend) -> VerifiedBackend:
-    """Where steps are captured, the long case runs in every slot, and so through every size of step."""
-    bundle, slots = provider.bundle, backend.cache_size.slots
-    runner, golden = ModelRunner(backend, bundle), bundle.golden
+    """Replay the golden values, and raise an error if they are off.
+
+    Where steps are captured, the long case runs in every slot, so that it passes through every size of step.
+    """
+    bundle = provider.bundle
+    slots = backend.cache_size.slots
+    runner = ModelRunner(backend, bundle)
+    golden = bundle.golden
     if backend.captured:
         results = replay(runner, bundle, golden.cases[-1], slots)
     else:

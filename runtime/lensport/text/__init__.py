@@ -1,1 +1,1 @@
-"""Text to token ids, and token ids to exact bytes."""
+"""Turn prompts and chats into token ids, and token ids into their exact bytes."""

@@ -1,4 +1,4 @@
-"""Give a template a plain chat in the shapes that it can read.
+"""Adapt a plain chat to the shapes that a model's template can read.
 
 Templates differ on two things, and most fail silently when given the other shape. Some loop over a list of text parts,
 while others print the list or skip it. Most want a tool call's arguments as an object, and a few as JSON text. Nothing
@@ -20,6 +20,7 @@ _PART = re.compile(r"""(["']text["']: ?["'])?LENSPORT(\d{1,9})PART(\d{1,9})HERE"
 
 
 def adapted(template: ChatTemplate, chat: Chat) -> Chat:
+    """Return the chat with its text parts and its calls' arguments in the form that this template wants."""
     if _wants_arguments_as_text(template, chat):
         chat = replace(chat, messages=[_with_arguments(message, _as_json) for message in chat.messages])
     if not any(map(_has_parts, chat.messages)):
@@ -34,6 +35,7 @@ def adapted(template: ChatTemplate, chat: Chat) -> Chat:
 
 
 def _wants_arguments_as_text(template: ChatTemplate, chat: Chat) -> bool:
+    """Say whether the template fails on an object or prints it as Python would, and yet passes JSON text through."""
     if not any(message.get("tool_calls") for message in chat.messages):
         return False
 
@@ -50,6 +52,7 @@ def _wants_arguments_as_text(template: ChatTemplate, chat: Chat) -> bool:
 
 
 def _rendered(template: ChatTemplate, chat: Chat, messages: list[Message]) -> str | None:
+    """Render the chat with these messages in place of its own, or return None if the template refuses."""
     try:
         return template.render(replace(chat, messages=messages).closed())
     except InvalidRequest:
@@ -61,6 +64,8 @@ def _as_json(arguments: Any) -> str:
 
 
 def _with_arguments(message: Message, change: Callable[[dict[str, Any]], Any]) -> Message:
+    """Return the message with `change` applied to the arguments of each of its tool calls."""
+
     def changed(call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call.get("function"), dict):
             return call | {"function": changed(call["function"])}
@@ -79,6 +84,7 @@ def _all_parts_in(read: set[tuple[int, int]], message: Message, index: int) -> b
 
 
 def _joined(message: Message) -> Message:
+    """Return the message with its list of text parts joined into one text."""
     if not _has_parts(message):
         return message
     return {**message, "content": "".join(part["text"] for part in message["content"])}

@@ -1,4 +1,4 @@
-"""A model's chat template, rendered as transformers renders it. Messages are data, never templates."""
+"""Render a model's chat template as transformers does. Messages are only ever data, and never run as templates."""
 
 import bisect
 import json
@@ -17,7 +17,8 @@ from jinja2 import ext, nodes, parser, sandbox, utils
 from lensport.errors import InvalidRequest, brief, first_line
 
 Message = Mapping[str, Any]
-# transformers' own, so that a template which measures or cuts a message sees the same text.
+# To continue a message, this mark is put after it and the rendered text is cut there. It is transformers' own mark, so
+# that a template which measures or cuts a message sees the same text.
 _CUT = "CONTINUE_FINAL_MESSAGE_TAG "
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -25,7 +26,10 @@ _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt", "co
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """The arguments of `apply_chat_template`. Unless told, a final assistant message is continued."""
+    """A conversation and how to render it, as the arguments of transformers' `apply_chat_template`.
+
+    If neither flag is set, a final assistant message is continued, and otherwise a new assistant turn is opened.
+    """
 
     messages: Sequence[Message]
     tools: list[dict[str, Any]] | None = None
@@ -35,20 +39,24 @@ class Chat:
 
     @property
     def continues(self) -> bool:
+        """Whether the final message is left open, for the model to go on with."""
         if self.continue_final_message is not None:
             return self.continue_final_message
         return self.add_generation_prompt is None and self.messages[-1]["role"] == "assistant"
 
     @property
     def opens_a_turn(self) -> bool:
+        """Whether the text ends with the header of a new assistant turn."""
         return not self.continues if self.add_generation_prompt is None else self.add_generation_prompt
 
     def closed(self) -> "Chat":
-        """The same chat with its last turn closed, and none opened."""
+        """Return the same chat with its last turn closed, and no new one opened."""
         return replace(self, add_generation_prompt=False, continue_final_message=False)
 
 
 class ChatTemplate:
+    """A compiled Jinja template. It runs in a sandbox, since it comes with the model and may be anyone's."""
+
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
@@ -60,11 +68,13 @@ class ChatTemplate:
             dict=_DictMaker(fromkeys=lambda *args: dict.fromkeys(*args)),
             namespace=_Namespace,
         )
-        self._source, self._template = source, environment.from_string(source)
+        self._source = source
+        self._template = environment.from_string(source)
         self._special_tokens = special_tokens
         self._reserved = {*_OWN_VARIABLES, *special_tokens, *environment.globals}
 
     def render(self, chat: Chat) -> str:
+        """Return the text that the model reads for this chat."""
         if chat.continues and chat.opens_a_turn:
             raise InvalidRequest("continue_final_message and add_generation_prompt can't both be true")
         if taken := sorted(self._reserved & set(chat.variables)):
@@ -81,7 +91,10 @@ class ChatTemplate:
         return before if after.startswith(" ") else before.rstrip()
 
     def first_refused(self, chat: Chat, error: InvalidRequest) -> int | None:
-        """The index of the message with which the chat's start first gives this error, if a message is its cause."""
+        """Find the message that causes a rendering error, or return None if no single message does.
+
+        It is the last message of the shortest start of the chat that gives the same error, which is found by bisection.
+        """
 
         def gives_error(messages: Sequence[Message]) -> bool:
             try:
@@ -96,7 +109,7 @@ class ChatTemplate:
         return bisect.bisect_left(indices, True, key=lambda last: gives_error(chat.messages[: last + 1]))
 
     def closed_length(self, chat: Chat, rendered: str) -> int:
-        """How many of the rendered characters belong to closed turns, and not to one that is opened or continued."""
+        """Count the rendered characters that belong to closed turns, and not to one that is opened or continued."""
         messages = chat.messages[:-1] if chat.continues else chat.messages
         try:
             closed = self.render(replace(chat, messages=messages).closed())
@@ -105,11 +118,16 @@ class ChatTemplate:
         return len(commonprefix([closed, rendered]))  # noqa: RUF071
 
     def unread(self, chat: Chat, rendered: str) -> list[str]:
-        """The paths of the chat's keys that the template never names, unless leaving them out changes its text."""
+        """List the parts of the chat that the template ignores, as paths such as `chat[2].name`.
+
+        A key is ignored if the template's source never names it. A template might still loop over a message's keys, so
+        those count only if leaving them out gives the same text.
+        """
         names = set(re.findall(r"\w+", self._source)) | {"role", "content"}
         names |= set(REASONING_KEYS) if names & {"thinking", "reasoning_content"} else set()
         paths = [f"chat_template_kwargs.{key}" for key in chat.variables if key not in names]
-        paths += ["tools"] * (bool(chat.tools) and "tools" not in names)
+        if chat.tools and "tools" not in names:
+            paths.append("tools")
         keys = [
             f"chat[{index}].{key}"
             for index, message in enumerate(chat.messages)
@@ -131,14 +149,14 @@ class ChatTemplate:
 
 
 def _normalized(message: Message) -> dict[str, Any]:
-    """transformers drops null keys, and gives reasoning under both of the names that templates read."""
+    """Drop a message's null keys, and put its reasoning under both names that templates read, as transformers does."""
     kept = {key: value for key, value in message.items() if value is not None}
     reasoning = [kept[key] for key in REASONING_KEYS if key in kept]
     return {"thinking": reasoning[0], **kept, "reasoning_content": reasoning[0]} if reasoning else kept
 
 
 def _mark_end(message: dict[str, Any]) -> str:
-    """Gives the text that was marked."""
+    """Append the mark to the message's last text, in place, and return that text as it was."""
     content = message.get("content")
     if isinstance(content, str):
         message["content"] = content + _CUT
@@ -151,14 +169,14 @@ def _mark_end(message: dict[str, Any]) -> str:
 
 
 class _DictMaker(SimpleNamespace):
-    """`dict` for a stranger's template: the class itself would hand it methods that change any dictionary."""
+    """The `dict` that templates get. The real class would give them methods that can change any dictionary."""
 
     def __call__(self, *args: Any, **items: Any) -> dict[Any, Any]:
         return dict(*args, **items)
 
 
 class _Namespace(utils.Namespace):
-    """With no names that start with an underscore, which could pose as Python's own."""
+    """Jinja's `namespace`, except that it refuses names with a leading underscore, which could pose as Python's own."""
 
     def __init__(self, /, *args: Any, **items: Any) -> None:
         utils.Namespace.__init__(self)
@@ -172,7 +190,7 @@ class _Namespace(utils.Namespace):
 
 
 class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+    """Accepts the `{% generation %}` tag, which marks the assistant's text for training and changes nothing here."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 

@@ -1,7 +1,8 @@
-"""Where each message of a chat lies in the rendered text.
+"""Find where each message of a chat lies in the rendered text.
 
-A template is free to trim, split and drop what it is given. So the chat is rendered again with marks around its texts,
-and the marks are believed only if the text is the same without them.
+A template is free to trim, split and drop what it is given. So the chat is rendered a second time, with numbered marks
+around its texts. If removing the marks gives exactly the real text, their places are trusted. Otherwise each text is
+searched for.
 """
 
 import json
@@ -20,6 +21,8 @@ _BETWEEN_PIECES = re.compile(r"((?:^|(?<=\S))\s*(?:<[^<>\s]{1,40}>\s*)+|^\s+|(?<
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """The characters `start` to `end` of the rendered text, which come from the message with index `message`."""
+
     start: int
     end: int
     message: int
@@ -27,7 +30,10 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class _Piece:
-    """A marked stretch, with the unmarked text around it. The pieces of one tool `call` make one span."""
+    """A stretch of a message between two marks, with the unmarked text before and after it.
+
+    All the pieces of one tool `call` together make one span.
+    """
 
     message: int
     before: str = ""
@@ -36,6 +42,7 @@ class _Piece:
 
 
 def message_spans(template: ChatTemplate, chat: Chat, rendered: str) -> list[Span]:
+    """Return the spans of `rendered` that come from the chat's messages. A message may have several, or none."""
     pieces: list[_Piece] = []
     marked_chat = replace(
         chat, messages=[_marked(message, index, pieces) for index, message in enumerate(chat.messages)]
@@ -46,17 +53,20 @@ def message_spans(template: ChatTemplate, chat: Chat, rendered: str) -> list[Spa
         marked = ""
     if _MARK.sub("", marked) != rendered:
         return _searched(chat, rendered)
-    spans, removed = [], 0
+    spans = []
+    removed = 0
     starts: dict[int, int] = {}
     calls: dict[object, int] = {}
     seen: set[int] = set()
     for mark in _MARK.finditer(marked):
-        number, place = int(mark[1]), mark.start() - removed
+        number = int(mark[1])
+        place = mark.start() - removed
         removed += len(mark[0])
         if mark[2] == "FROM":
             starts[number] = place
         elif number in starts and number < len(pieces):
-            piece, start = pieces[number], starts.pop(number)
+            piece = pieces[number]
+            start = starts.pop(number)
             if piece.call is not None:
                 # A template may name the tool again in the header of its result, which is the template's own text.
                 if number in seen:
@@ -65,17 +75,20 @@ def message_spans(template: ChatTemplate, chat: Chat, rendered: str) -> list[Spa
                 start = calls.setdefault((piece.message, piece.call), start)
                 arguments = rendered.find(piece.call[1], start, place + len(piece.call[1]))
                 place = max(place, arguments + len(piece.call[1])) if arguments >= 0 else place
-            start -= next(
-                len(text) for text in (piece.before, piece.before.lstrip(), "") if rendered.endswith(text, 0, start)
-            )
-            place += next(
-                len(text) for text in (piece.after, piece.after.rstrip(), "") if rendered.startswith(text, place)
-            )
-            spans.append(Span(start, place, piece.message))
+            spans.append(_span_of(piece, start, place, rendered))
     return spans
 
 
+def _span_of(piece: _Piece, start: int, end: int, rendered: str) -> Span:
+    """Extend a piece's stretch over the unmarked text around it, as far as the template has kept that text."""
+    before = next(text for text in (piece.before, piece.before.lstrip(), "") if rendered.endswith(text, 0, start))
+    after = next(text for text in (piece.after, piece.after.rstrip(), "") if rendered.startswith(text, end))
+    return Span(start - len(before), end + len(after), piece.message)
+
+
 def _marked(message: Mapping[str, Any], index: int, pieces: list[_Piece]) -> dict[str, Any]:
+    """Return a copy of the message with marks around its texts, and add a piece to `pieces` for each pair of marks."""
+
     def mark(text: str, piece: _Piece) -> str:
         pieces.append(piece)
         return f"LENSPORT{len(pieces) - 1}FROMHERE{text}LENSPORT{len(pieces) - 1}TOHERE"
@@ -109,6 +122,7 @@ def _marked(message: Mapping[str, Any], index: int, pieces: list[_Piece]) -> dic
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to every key and every non-empty text in a JSON value."""
     if isinstance(value, dict):
         return {change(key): _each_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -117,8 +131,9 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _searched(chat: Chat, rendered: str) -> list[Span]:
-    """For a template that the marks disturb: each text where it next stands."""
-    spans, start = [], 0
+    """Find the spans by searching for each text in turn. This serves templates whose output the marks would change."""
+    spans = []
+    start = 0
     for index, message in enumerate(chat.messages):
         content = message.get("content")
         texts = [message.get(key) for key in REASONING_KEYS]

@@ -22,14 +22,18 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
-    """A real token has both text and an embedding row, so its id is below `rows`."""
+    """A tokenizer, and the exact bytes of each of its tokens.
+
+    A *real* token has both a text and a row in the embedding, so its id is below `rows`. Tokenizers and embeddings
+    often differ in size, in either direction.
+    """
 
     def __init__(self, tokenizer_json: str, rows: int) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer_json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         if isinstance(self._tokenizer.model, models.BPE):
-            # Each thread would keep its own 10,000 words, which saves no time that shows beside a model's.
+            # Each thread would cache 10,000 words of its own, and the time that this saves is nothing beside a model's.
             self._tokenizer.model._resize_cache(0)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._steps = _decoder_steps(self._tokenizer.decoder)
@@ -38,6 +42,7 @@ class Vocabulary:
 
     @property
     def covers_all_bytes(self) -> bool:
+        """Whether any bytes at all can be encoded, with no unknown token."""
         return bool(self._steps & {"ByteLevel", "ByteFallback"})
 
     @property
@@ -49,21 +54,22 @@ class Vocabulary:
 
     @cached_property
     def real(self) -> NDArray[np.bool_]:
-        """`[rows]`"""
+        """A mask `[rows]` of the real tokens."""
         return np.array([self.is_real(token_id) for token_id in range(self.rows)])
 
     @cached_property
     def words(self) -> NDArray[np.bool_]:
-        """`[rows]`: whole UTF-8 with a letter or number in it, and not special."""
+        """A mask `[rows]` of the word tokens, which are whole UTF-8, have a letter or digit, and aren't special."""
         special = set(self.special_ids)
         return np.array([self.is_real(i) and i not in special and self._is_word(i) for i in range(self.rows)])
 
     @cached_property
     def longest_token(self) -> int:
-        """No token stands for more characters than this."""
+        """An upper bound on the number of characters that one token stands for."""
         return max(len(self._tokenizer.id_to_token(token_id) or "") for token_id in range(self.rows))
 
     def bytes_of(self, token_id: int) -> bytes:
+        """Return the bytes that a token stands for, which may be only part of a character."""
         added = self._added.get(token_id)
         piece: str = added.content if added else self._tokenizer.id_to_token(token_id) or ""
         # Gemma lists runs of spaces both as pieces and as added tokens, and they mean spaces.
@@ -75,12 +81,15 @@ class Vocabulary:
         return piece.encode()
 
     def id_of(self, exact: bytes) -> int | None:
-        """The real token with these very bytes. Encoding can't tell: it may add a space, or split them otherwise."""
+        """Return the real token with exactly these bytes, or None.
+
+        Encoding them would not tell, since a tokenizer may add a space, or split them in another way.
+        """
         return self._ids_by_bytes.get(exact)
 
     @cached_property
     def _ids_by_bytes(self) -> dict[bytes, int]:
-        """Of two with the same bytes, the one that text is encoded as: an added token first, a fallback byte last."""
+        """The tokens by their bytes. Of two with the same bytes, an added token wins and a fallback byte loses."""
 
         def preference(token_id: int) -> tuple[bool, bool, int]:
             fallback = _FALLBACK_BYTE.fullmatch(self._tokenizer.id_to_token(token_id) or "")
@@ -89,10 +98,11 @@ class Vocabulary:
         return {self.bytes_of(i): i for i in sorted(np.flatnonzero(self.real).tolist(), key=preference)}
 
     def added_token_in(self, text: str) -> str | None:
+        """Return the text of some added token that occurs in `text`, or None."""
         return next((t.content for t in self._added.values() if t.content.strip() and t.content in text), None)
 
     def text_of(self, *token_ids: int) -> str:
-        """Decoded from all the bytes together, so a character split over tokens comes out whole."""
+        """Decode the tokens' bytes together, so that a character which is split over tokens comes out whole."""
         return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
@@ -106,7 +116,7 @@ class Vocabulary:
         return list(encoding.ids)
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Each token's characters, with no special tokens added."""
+        """Return the start and end of each token's characters in the text, with no special tokens added."""
         (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         return list(encoding.offsets)
 
@@ -119,10 +129,12 @@ class Vocabulary:
 
 
 def is_word(text: str) -> bool:
+    """Say whether a text has a letter or a number in it, in any script."""
     return any(unicodedata.category(c)[0] in "LN" for c in text)
 
 
 def _decoder_steps(decoder: Any) -> set[str]:
+    """Return the type names of the steps in a tokenizer's decoder, which show how its tokens spell bytes."""
     if decoder is None:
         return set()
     description = json.loads(decoder.__getstate__())

@@ -1,4 +1,4 @@
-"""A message's content as a list of typed blocks, which is how Anthropic, Inspect and OpenAI write it."""
+"""Read a message whose content is a list of typed blocks, as Anthropic, Inspect and OpenAI write it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from lensport.errors import InvalidRequest, brief
 from lensport.transcripts.tools import call_of, object_in
 
-# For each type of block that holds text, the key that it is under.
+# For each type of block that holds text, this is the key of that text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
@@ -26,10 +26,12 @@ class Content:
 
     @property
     def parts(self) -> list[dict[str, str]]:
+        """The texts as a plain message's list of parts."""
         return [{"type": "text", "text": text} for text in self.texts]
 
 
 def content_of(blocks: list[Any], field: str) -> Content:
+    """Sort a message's blocks by kind. Here and throughout the package, `field` is the path to name in an error."""
     content = Content()
     for index, value in enumerate(blocks):
         place = f"{field}[{index}]"
@@ -49,12 +51,13 @@ def content_of(blocks: list[Any], field: str) -> Content:
 
 
 def result_of(call_id: Any, output: Any, field: str) -> dict[str, Any]:
-    """A tool's result as a message. `output` is a text, or blocks of text."""
+    """Build the message for a tool's result. `output` is a text, or a list of text blocks."""
     text = "".join(content_of(output, field).texts) if isinstance(output, list) else output
     return {"role": "tool", "tool_call_id": call_id, "content": text or ""}
 
 
 def text_in(block: dict[str, Any], key: str, field: str) -> str:
+    """Return the block's value for `key`, which must be a text."""
     text = block.get(key)
     if not isinstance(text, str):
         raise InvalidRequest(f"{field}.{key} must be a text, but found {brief(text)}")
@@ -62,7 +65,7 @@ def text_in(block: dict[str, Any], key: str, field: str) -> str:
 
 
 def _add_reasoning(content: Content, block: dict[str, Any], field: str) -> None:
-    """Redacted reasoning is encrypted, and so is no text that a model could read."""
+    """Add a block of reasoning. Redacted reasoning is encrypted, so it is only noted as ignored."""
     if block["type"] == "redacted_thinking" or block.get("redacted"):
         content.ignored.append(f"{field} (redacted reasoning)")
     else:
@@ -70,7 +73,7 @@ def _add_reasoning(content: Content, block: dict[str, Any], field: str) -> None:
 
 
 def _add_call(content: Content, block: dict[str, Any]) -> None:
-    """Inspect keeps the result of a tool that the provider ran in the same block as the call."""
+    """Add a tool call, and its result if that is in the same block, as Inspect has it for a provider's own tools."""
     content.calls.append(call_of(block.get("id"), block.get("name"), block.get("input", block.get("arguments"))))
     if block.get("result") is not None:
         content.results.append(result_of(block.get("id"), block.get("error") or block["result"], "result"))

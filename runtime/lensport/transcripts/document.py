@@ -1,4 +1,4 @@
-"""One transcript in a file of its own, or pasted into the viewer."""
+"""Read one transcript that has a file to itself, or that was pasted into the viewer."""
 
 import json
 from typing import Any
@@ -12,8 +12,9 @@ ONE_AT_A_TIME = "give one of them, or read them all with `lensport scan`"
 
 
 def transcript_in(text: str) -> Transcript:
-    """The text is a record, a list of messages, or JSON Lines with a message on each line."""
+    """Parse a text that is one record, a list of messages, or JSON Lines with a message on each line."""
     content = _content(text.lstrip("\ufeff").strip())
+    # An Inspect log keeps its transcripts in `samples`.
     if isinstance(content, dict) and isinstance(content.get("samples"), list):
         content = content["samples"]
     if isinstance(content, list) and content and all(_is_record(each) for each in content):
@@ -35,12 +36,13 @@ def _is_record(value: Any) -> bool:
 
 
 def _content(text: str) -> Any:
+    """Parse the text as one value, or failing that as JSON Lines."""
     try:
         return decoded(text, "the transcript")
     except InvalidRequest:
         pass
     try:
-        # Where the first line is no whole object, the error is about the text as a whole.
+        # If the first line is not a whole object, this is no JSON Lines, and the error should be about the whole text.
         lines = text.split("\n") if text.partition("\n")[0].rstrip().endswith("}") else [text]
         return [json.loads(line) for line in lines if line.strip()]
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-r"""Lists and objects that were saved as text, as happens in a CSV cell or an OpenAI tool call.
+"""Decode lists and objects that were saved as text, as happens in a CSV cell or an OpenAI tool call.
 
 The text is JSON, or else what pandas and `datasets` write, which is the `repr` of Python or NumPy:
 
@@ -30,7 +30,7 @@ _JSON_ITEM_END = re.compile(r'("(?:[^"\\]++|\\.)*+"|\})(\s++(?=["{]))?')
 
 
 def decoded(value: Any, field: str) -> Any:
-    """The value that a text stands for. Anything but a text is given back as it is."""
+    """Return the value that a text stands for. Anything other than a text is returned as it is."""
     if not isinstance(value, str):
         return value
     try:
@@ -48,6 +48,7 @@ def _parsed(text: str) -> Any:
 
 
 def _json_token(found: re.Match[str]) -> str:
+    """Rewrite one token of a `repr` as JSON. NumPy's `array(` and `dtype=` are dropped, and its `1.` becomes `1.0`."""
     if found["text"]:
         return json.dumps(ast.literal_eval(found["text"]))
     if found["word"]:
@@ -56,7 +57,7 @@ def _json_token(found: re.Match[str]) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, with null where it had none."""
+    """Remove null keys at every depth. Arrow adds them, to give each object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

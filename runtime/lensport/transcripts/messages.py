@@ -1,4 +1,4 @@
-"""A list of messages in the plain form.
+"""Convert a list of messages, in any of the known styles, to the plain form.
 
 A plain message has a `role` and a `content`, which is a text or a list of text parts. An assistant's may have
 `reasoning_content`, and `tool_calls` whose arguments are objects. A tool's result is a message of the role `tool`. Any
@@ -22,13 +22,17 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "tool", "function", "function_response"), "tool"),
 }
-# The items of OpenAI's Responses API that have no role.
+# These items of OpenAI's Responses API have no role.
 _ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
 
 
 @dataclass(slots=True)
 class PlainChat:
-    """`origins` has the index of the given message that each plain one came from. `ignored` names what was left out."""
+    """A chat in the plain form.
+
+    `origins` has, for each plain message, the index of the given message that it came from. `ignored` has the paths of
+    what was left out.
+    """
 
     messages: list[Message] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
@@ -40,7 +44,11 @@ def is_message(value: Any) -> bool:
 
 
 def plain_chat(given: list[Any], field: str, *, stored: bool = False) -> PlainChat:
-    """A `stored` chat comes from a file, where blocks may have been saved as text, and a fault must not pass unseen."""
+    """Convert messages to the plain form.
+
+    A `stored` chat comes from a file, not from a request. Its blocks may have been saved as text, and tool arguments
+    that are not JSON are an error, so that damage does not pass unseen.
+    """
     chat = PlainChat()
     for index, value in enumerate(given):
         place = f"{field}[{index}]"
@@ -56,6 +64,7 @@ def plain_chat(given: list[Any], field: str, *, stored: bool = False) -> PlainCh
 
 
 def _with_role(message: Message, field: str, chat: PlainChat) -> Message:
+    """Return a copy of the message that has a `role`, converting ShareGPT's messages and Responses API items."""
     if message.get("role") is None and message.get("from") is not None:
         return _from_sharegpt(message, field)
     if message.get("role") is None and message.get("type") in _ITEM_TYPES:
@@ -83,6 +92,7 @@ def _from_sharegpt(message: Message, field: str) -> Message:
 
 
 def _from_item(item: Message, field: str, chat: PlainChat) -> Message:
+    """Convert an item of the Responses API that has no role: a tool call, its output, or reasoning."""
     if item["type"] == "function_call_output":
         return result_of(item.get("call_id"), item.get("output"), f"{field}.output")
     message: Message = {"type": "item", "role": "assistant", "content": ""}
@@ -98,7 +108,11 @@ def _from_item(item: Message, field: str, chat: PlainChat) -> Message:
 
 
 def _joined_to_turn(message: Message, chat: PlainChat) -> Message:
-    """The Responses API writes one turn as several items: its reasoning, its text, and each of its calls."""
+    """Merge an assistant's item with the assistant message before it, which is then removed from `chat`.
+
+    The Responses API writes one turn as several items: its reasoning, its text, and each of its calls. Two items that
+    both have text, or both have reasoning, stay apart.
+    """
     message = {key: message[key] for key in ("role", "content", "reasoning_content", "tool_calls") if key in message}
     earlier = chat.messages[-1] if chat.messages else {}
     clashes = any(message.get(key) and earlier.get(key) for key in ("content", "reasoning_content"))
@@ -111,7 +125,7 @@ def _joined_to_turn(message: Message, chat: PlainChat) -> Message:
 
 
 def _as_stored(message: Message) -> Message:
-    """Undo what only logs and datasets do to a message."""
+    """Undo the changes that only logs and datasets make to a message, in place."""
     content = message.get("content")
     if isinstance(content, str) and content.startswith("[{"):
         with suppress(InvalidRequest):
@@ -137,7 +151,10 @@ def _as_stored(message: Message) -> Message:
 
 
 def _split(message: Message, field: str, chat: PlainChat, stored: bool) -> list[Message]:
-    """Anthropic puts tools' results in the user's turn, and each of them becomes a message of its own."""
+    """Turn a message with a list of blocks into plain messages.
+
+    Anthropic puts tools' results in the user's turn, and each of those becomes a message of its own.
+    """
     blocks = message.get("content")
     if isinstance(blocks, str | None):
         return [message]

@@ -1,4 +1,4 @@
-"""What a record of a dataset or a log holds for a model to read: a whole chat, or a text.
+"""Find what a record of a dataset or a log holds for a model to read: a whole chat, or a text.
 
 | Source | The record |
 |---|---|
@@ -22,14 +22,14 @@ from lensport.transcripts.messages import is_message, plain_chat
 from lensport.transcripts.tools import object_in, plain_tools
 
 CHAT_COLUMNS = ("messages", "chat", "conversation", "conversations")
-# Where a record's input is looked for, best first.
+# A record's input is looked for in these columns, in this order.
 COLUMNS = (*CHAT_COLUMNS, "text", "prompt")
 _SYSTEM = ("system", "system_prompt", "instructions")
 _TOOLS = ("tools", "functions")
-# The fields in which a batch or a log holds a whole request.
+# A batch or a log may hold a whole request in one of these fields.
 REQUESTS = ("body", "params", "request")
 _ANSWERS = ("completion", "chosen", "rejected")
-# Every field that may add to a record's input.
+# These are all the other fields that may add to a record's input.
 COMPANIONS = (*_SYSTEM, *_TOOLS, *REQUESTS, "chat_template_kwargs", "prompt", "completion", "response", "choices")
 
 _STARTS_AS_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*["']?\{""")
@@ -47,7 +47,7 @@ class Transcript:
     ignored: tuple[str, ...] = ()
 
     def fields(self) -> dict[str, Any]:
-        """As the fields of a request."""
+        """Return the transcript as the fields of a request."""
         given = {"chat": self.chat, "tools": self.tools, "chat_template_kwargs": self.chat_template_kwargs}
         return {name: value for name, value in given.items() if value}
 
@@ -61,7 +61,7 @@ class Text:
 
 
 class _Fields:
-    """A record's fields, which knows those that nobody has taken."""
+    """The fields of a record that have not been used yet. Whatever is `left` at the end is reported as ignored."""
 
     def __init__(self, record: dict[str, Any]) -> None:
         self.left = {name: value for name, value in record.items() if not _is_blank(value)}
@@ -77,7 +77,10 @@ class _Fields:
 
 
 def input_in(value: Any, columns: Sequence[str] = COLUMNS, *, chosen: bool = False) -> Transcript | Text:
-    """A record is an object, a list of messages, or a text. With `chosen`, the user has named the column."""
+    """Return the chat or the text in a record, which is an object, a list of messages, or a text.
+
+    `columns` are tried in order. If the user has `chosen` the column, the input is looked for nowhere else.
+    """
     try:
         if isinstance(value, dict):
             return _input_in(value, columns, chosen)
@@ -98,6 +101,7 @@ def _input_in(record: dict[str, Any], columns: Sequence[str], chosen: bool) -> T
     if isinstance(value, dict):
         return _input_in(fields.left | value, COLUMNS, False)
     kind = name.strip().casefold()
+    # TRL splits one input over two columns, which are joined here.
     pieces = [(name, value)]
     if kind == "prompt" and not chosen and fields.find("completion"):
         pieces.append(("completion", _chat_or_text(fields.take("completion"), "completion")))
@@ -109,7 +113,7 @@ def _input_in(record: dict[str, Any], columns: Sequence[str], chosen: bool) -> T
 
 
 def _wrapped_input(fields: _Fields) -> str | None:
-    """Where a record with none of the usual columns has its chat: in a request that it holds, or in `input`."""
+    """Find the field with the chat, in a record that has none of the usual columns: a whole request, or `input`."""
     for name in filter(None, map(fields.find, (*REQUESTS, "input"))):
         value = fields.left[name]
         if isinstance(value, dict) and column_among(value, (*COLUMNS, "input")):
@@ -120,12 +124,16 @@ def _wrapped_input(fields: _Fields) -> str | None:
 
 
 def _has_items(fields: _Fields) -> bool:
+    """Say whether the record has an `output` in the style of the Responses API."""
     output = fields.peek("output")
     return isinstance(output, list) and all(map(is_message, output))
 
 
 def _chat_or_text(value: Any, field: str) -> Any:
-    """A text that is a saved chat is decoded, so that its braces are never read as a prompt."""
+    """Return a column's value as a text, a list of messages, or an inner record.
+
+    A chat that was saved as text is decoded, so that its braces are never read as a prompt.
+    """
     if isinstance(value, str):
         is_list = _STARTS_AS_LIST_OF_OBJECTS.match(value) and _NAMES_A_SPEAKER.search(value)
         is_record = _STARTS_AS_RECORD.match(value) and _NAMES_A_SPEAKER.search(value)
@@ -149,7 +157,7 @@ def _starts_with_an_answer(value: Any) -> bool:
 
 
 def _response(fields: _Fields, kind: str) -> list[tuple[str, Any]]:
-    """The answer that a log keeps beside its request. With several to choose from, none is taken."""
+    """Take the answer that a log keeps beside its request. If there are several to choose from, take none."""
     if kind == "input" and _has_items(fields):
         return [("output", fields.take("output"))]
     response = fields.peek("response")
@@ -164,6 +172,7 @@ def _response(fields: _Fields, kind: str) -> list[tuple[str, Any]]:
 
 
 def _transcript(pieces: list[tuple[str, Any]], fields: _Fields) -> Transcript:
+    """Join the named pieces of a chat, and add the record's system message, tools and template variables."""
     messages: list[dict[str, Any]] = []
     ignored: list[str] = []
     for name, piece in pieces:
@@ -204,7 +213,7 @@ def _is_model_event(event: Any) -> bool:
 
 
 def _is_padded(messages: list[Any]) -> bool:
-    """Whether Arrow has given each message the keys of the others. The nulls in a call's arguments are then its too."""
+    """Say whether Arrow has given each message the others' keys. If so, it also added the nulls in calls' arguments."""
     return any(
         isinstance(each, dict) and each.get("role") == "user" and each.get("tool_calls", ...) is None
         for each in messages
@@ -212,7 +221,7 @@ def _is_padded(messages: list[Any]) -> bool:
 
 
 def _with_attachments(record: dict[str, Any]) -> dict[str, Any]:
-    """Inspect stores a long text once, and leaves a reference wherever it stood."""
+    """Put back the long texts that Inspect stores only once, wherever it left a reference to them."""
     attachments = record.get("attachments")
     if not isinstance(attachments, dict) or not attachments:
         return record
@@ -232,7 +241,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def column_among(names: Iterable[str], columns: Sequence[str]) -> str | None:
-    """The name that stands for the first of `columns` that is there. Case and outer spaces don't count."""
+    """Return the name that matches the earliest of `columns`, or None. Case and outer spaces are ignored."""
     for column in columns:
         if alike := [name for name in names if name.strip().casefold() == column.strip().casefold()]:
             return column if column in alike else alike[0]
@@ -240,5 +249,6 @@ def column_among(names: Iterable[str], columns: Sequence[str]) -> str | None:
 
 
 def no_column(columns: Sequence[str], names: Iterable[str]) -> str:
+    """Return the error message for a record that has none of `columns`."""
     others = f", nor {' or '.join(map(brief, columns[1:]))}" if len(columns) > 1 else ""
     return f"no column {brief(columns[0])} among {brief(list(names), 200)}{others}; choose one with --column"

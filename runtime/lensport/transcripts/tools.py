@@ -1,4 +1,4 @@
-"""Tools and tool calls in the form that transformers documents, and that chat templates expect."""
+"""Convert tools and tool calls to the form that transformers documents, and that chat templates expect."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,7 +8,7 @@ from lensport.transcripts.encoded import decoded
 
 
 def plain_tools(value: Any, field: str) -> list[dict[str, Any]]:
-    """Each tool as `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+    """Return each tool as `{"type": "function", "function": {"name", "description", "parameters"}}`."""
     tools = decoded(value, field)
     if not isinstance(tools, list):
         raise InvalidRequest(f"{field} must be a list of tools, but found {brief(tools)}")
@@ -16,7 +16,7 @@ def plain_tools(value: Any, field: str) -> list[dict[str, Any]]:
 
 
 def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Anthropic, Inspect and OpenAI's Responses API put a function's name and schema at the top."""
+    """Nest a function's name and schema, which Anthropic, Inspect and the Responses API put at the top level."""
     schema = tool.get("input_schema", tool.get("parameters"))
     if schema is None or "function" in tool:
         return tool
@@ -25,7 +25,7 @@ def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def plain_calls(value: Any, field: str, *, strict: bool) -> list[dict[str, Any]]:
-    """Each call with its arguments as an object. Unless `strict`, arguments that are no JSON stay text."""
+    """Return each call with its arguments as an object. Unless `strict`, arguments that are not JSON stay as text."""
     calls = decoded(value, field)
     if not isinstance(calls, list):
         raise InvalidRequest(f"{field} must be a list of tool calls, but found {brief(calls)}")
@@ -33,6 +33,7 @@ def plain_calls(value: Any, field: str, *, strict: bool) -> list[dict[str, Any]]
 
 
 def call_of(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    """Build a tool call in the plain form."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return call if call_id is None else {"id": call_id, **call}
 
@@ -62,7 +63,7 @@ def _with_parsed_arguments(function: dict[str, Any], field: str, strict: bool) -
 
 
 def object_in(value: Any, field: str) -> dict[str, Any]:
-    """An object, which may have been saved as text."""
+    """Return a value that must be an object, decoding it first if it was saved as text."""
     found = decoded(value, field)
     if not isinstance(found, dict):
         raise InvalidRequest(f"{field} must be an object, but found {brief(value)}")
