@@ -6,10 +6,12 @@ These names, with the types of `lensport_schemas`, are the public interface. Sub
 from importlib import metadata as _metadata
 
 from lensport.building import export, fit
+from lensport.client.activations import Activations
 from lensport.client.analysis import Analysis
 from lensport.client.asynchronous import AsyncAnalysis, AsyncLens, open_async
 from lensport.client.grid import Grid
-from lensport.client.lens import Activations, Lens, open
+from lensport.client.lens import Lens
+from lensport.client.opening import open
 from lensport.errors import LensportError
 from lensport.server.app import create_app
 

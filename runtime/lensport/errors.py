@@ -11,13 +11,20 @@ _LONGEST_LINE = 300
 
 
 class LensportError(Exception):
-    """The base class of every error that lensport raises on purpose.
+    """The base of every error that lensport raises on purpose. Its message names the cause.
 
     Attributes:
-        code: The protocol's name for the error, such as `invalid_request`.
-        fault: What to do about it. With `request`, the same request would fail again, and others may succeed. With
-            `transient`, it is worth trying again. With `fatal`, nothing will succeed until someone mends the cause.
-        status: The HTTP status that a server answers with.
+        code: The protocol's name for the error, such as `invalid_request` or `model_unavailable`.
+        fault: What to do about it. With `"request"`, the same request would fail again, and others may succeed. With
+            `"transient"`, it is worth trying again. With `"fatal"`, nothing will succeed until someone mends the cause.
+        status: The HTTP status with which a server reports this kind of error.
+
+    Examples:
+        >>> try:
+        ...     lens.analyze("Hello", sites=99)
+        ... except lensport.LensportError as error:
+        ...     print(error.code, error.fault)
+        unsupported_site request
     """
 
     code: str = "internal_error"

@@ -29,7 +29,7 @@ from lensport.cli.options import (
     WordsOption,
     input_of,
 )
-from lensport.cli.table import print_grid
+from lensport.client.table import print_grid
 from lensport.concepts.file import read_concepts
 from lensport.errors import InvalidRequest, LensportError, brief, writing_to
 from lensport.outputs.ndjson import encode, error_line

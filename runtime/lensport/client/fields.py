@@ -1,7 +1,12 @@
-"""A request as people write it in Python, and as the protocol wants it."""
+"""Turn a request as people write it in Python into the JSON that the protocol wants.
+
+Python takes block numbers for sites, texts for tokens, and the arrays of any library. Values that fit none of these
+forms pass through unchanged, so that the service refuses them with the same message as over HTTP.
+"""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,16 +17,21 @@ from lensport.bundle.sites import Sites, blocks_of
 from lensport.concepts.file import read_concepts
 from lensport.errors import InvalidRequest, UnsupportedSite, brief
 from lensport_schemas.manifest import site_id
-from lensport_schemas.requests import Concept
+from lensport_schemas.requests import ChatMessage, Concept, Intervention
 
-# An id, or a token's exact text or bytes.
+Chat = Sequence[ChatMessage | Mapping[str, Any]]
+# One of many inputs is a prompt, a chat, or a dictionary of a request's fields.
+AnyInput = str | Chat | Mapping[str, Any]
+Interventions = Sequence[Intervention | Mapping[str, Any]]
+# A token is given by its id, or by its exact text or bytes.
 TokenLike = int | str | bytes
-# A list in which a text is a concept of that one term, or each name's terms, or the path of a concept file.
+# Concepts are a list, in which a text is a concept with that one term; a dictionary from each concept's name to its
+# terms; or the path of a concept file.
 Concepts = Sequence[str | Concept | Mapping[str, Any]] | Mapping[str, str | Sequence[str]] | PathLike[str]
 
 
 class HasValues(Protocol):
-    """An array of NumPy's, or of any library like it."""
+    """An array of NumPy, PyTorch, or any other library whose arrays have `tolist`."""
 
     def tolist(self) -> Any: ...
 
@@ -30,7 +40,11 @@ Array = HasValues | Sequence[Any]
 
 
 def site_ids(sites: Sites, known: Callable[[], list[str]]) -> list[str]:
-    """A name passes as it is, since other servers have their own. A negative number counts from the last site."""
+    """Turn sites as people write them into the protocol's names.
+
+    A name passes as it is, since other servers have names of their own. A negative number counts from the end of
+    `known()`, which is called only then.
+    """
     if hasattr(sites, "tolist"):
         return site_ids(sites.tolist(), known)
     if isinstance(sites, str) and not sites.removeprefix("block.")[:1].isdigit():
@@ -46,7 +60,7 @@ def site_ids(sites: Sites, known: Callable[[], list[str]]) -> list[str]:
 
 
 def listed_pins(pins: Any) -> list[Any]:
-    """One token or several, in any kind of collection, as a list."""
+    """Make a list of one token, or of several in any kind of collection."""
     pins = pins.tolist() if hasattr(pins, "tolist") else pins
     return list(pins) if isinstance(pins, Iterable) and not isinstance(pins, str | bytes) else [pins]
 
@@ -54,7 +68,10 @@ def listed_pins(pins: Any) -> list[Any]:
 def on_the_wire(
     fields: dict[str, Any], known: Callable[[], list[str]], id_of: Callable[[str | bytes], int]
 ) -> dict[str, Any]:
-    """With sites as names and tokens as ids, also inside interventions."""
+    """Give a request's fields with sites as names and tokens as ids, also inside its interventions and concepts.
+
+    `known()` lists the model's sites, and `id_of` looks a token up. Fields that are None are left out.
+    """
     found = {name: value for name, value in fields.items() if value is not None}
     for name in ("sites", "concept_sites"):
         if name in found:
@@ -91,7 +108,7 @@ def _listed(concepts: Concepts) -> Iterable[Any]:
 
 
 def _concept(given: Any, known: Callable[[], list[str]]) -> Any:
-    """With its sites as names. Whatever is no concept passes as it is, for the service to refuse."""
+    """Give one concept as a dictionary, with its sites as names."""
     if isinstance(given, str):
         return {"name": given, "terms": [given]}
     fields = msgspec.structs.asdict(given) if isinstance(given, Concept) else given
@@ -107,30 +124,14 @@ def _concept(given: Any, known: Callable[[], list[str]]) -> Any:
     return concept
 
 
-def require_several(inputs: object) -> None:
-    """Refuse what can be iterated, but would give letters, keys or columns in place of inputs."""
-    if isinstance(inputs, str | bytes):
-        raise InvalidRequest("analyze_many takes several inputs; for one prompt, use analyze")
-    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
-        remedy = 'give one column, such as table["text"], or a list of dictionaries of fields'
-        raise InvalidRequest(f"analyze_many can't take a whole {type(inputs).__name__}; {remedy}")
-
-
-def fields_of(given: Any, number: int, known: Collection[str]) -> dict[str, Any]:
-    """The fields of one input of `analyze_many`: a prompt, a chat, or a dictionary of `known` fields."""
-    given = given.as_py() if hasattr(given, "as_py") else given
-    if isinstance(given, str):
-        return {"prompt": given}
-    if isinstance(given, Mapping):
-        if unknown := [key for key in given if key not in known]:
-            raise InvalidRequest(f"input {number} has the key {brief(unknown[0])}, which is no field of analyze")
-        return dict(given)
-    if not isinstance(given, Iterable):
-        raise InvalidRequest(f"input {number} is {brief(given)}, not a prompt, a chat or a dictionary of fields")
-    return {"chat": given}
+def warn_of_ignored(ignored: list[str] | None, stacklevel: int = 3) -> None:
+    """Warn of a request's fields that had no effect. By default, the warning points at the caller of `Lens`."""
+    if ignored:
+        warnings.warn(f"these had no effect: {', '.join(ignored)}", UserWarning, stacklevel=stacklevel)
 
 
 def body_of(fields: dict[str, Any]) -> bytes:
+    """Encode fields as a JSON object. Each is encoded alone, so that an error can name the one that holds a NaN."""
     parts = []
     for name, value in fields.items():
         try:
@@ -141,7 +142,7 @@ def body_of(fields: dict[str, Any]) -> bytes:
 
 
 def _plain(value: object) -> Any:
-    """What `json` does not know, in a form that it does."""
+    """Convert a value that `json` can't encode into one that it can."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, msgspec.Struct):

@@ -1,73 +1,57 @@
-"""`lensport.open`, and the lens that it gives."""
+"""`Lens`, the object that Python code asks. It checks nothing itself: it writes a request, and a connection answers."""
 
 import base64
-import inspect
 import json
-import os
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lensport.backend.backend import DecoderName, ProviderName
-from lensport.bundle.folder import open_bundle
 from lensport.bundle.sites import Site, Sites
-from lensport.client.analysis import Analysis, collect_unless
-from lensport.client.batches import in_order
+from lensport.client.activations import Activations
+from lensport.client.analysis import Analysis
+from lensport.client.decoding import read_vectors
 from lensport.client.fields import (
+    AnyInput,
     Array,
+    Chat,
     Concepts,
+    Interventions,
     TokenLike,
     body_of,
-    fields_of,
     listed_pins,
     on_the_wire,
-    require_several,
+    warn_of_ignored,
 )
 from lensport.client.grid import Grid
 from lensport.client.local import Local
+from lensport.client.many import activations_of, grids_of
 from lensport.client.remote import Remote
-from lensport.errors import BadBundle, InvalidRequest, LensportError, brief
-from lensport.service.limits import NO_LIMITS
-from lensport.service.service import EngineOptions, start_service
-from lensport_schemas.messages import Decomposition, PromptToken, Result, TopToken
-from lensport_schemas.requests import MODES, ChatMessage, Intervention, Mode
+from lensport.errors import InvalidRequest, brief
+from lensport_schemas.messages import Decomposition, PromptToken, TopToken
+from lensport_schemas.requests import MODES, Mode
 
-Chat = Sequence[ChatMessage | Mapping[str, Any]]
-Interventions = Sequence[Intervention | Mapping[str, Any]]
-# With JSON's 25 bytes a number, a request stays within a server's default limits.
-_NUMBERS_AT_ONCE, _VECTORS_AT_ONCE = 2**17, 32
-_NOT_FOR_DECODING = ("probes", "concepts", "interventions", "read_positions", "read_from")
-
-
-@dataclass(frozen=True, slots=True)
-class Activations:
-    """`residuals` are block outputs, and `projections` are those carried by J: `[positions, sites, width]`.
-
-    `token_ids` are the whole input's, and `positions` those that were read.
-    """
-
-    token_ids: NDArray[np.int64]
-    sites: list[str]
-    residuals: NDArray[np.float32]
-    projections: NDArray[np.float32]
-    positions: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+# What answers a lens's requests: a bundle in this process, or a server.
+Connection = Local | Remote
 
 
 class Lens:
-    """A bundle or a server, from `lensport.open`. Threads may share it, and their requests are batched.
+    """An open model with its lenses, in this process or on a server. `lensport.open` makes one.
 
-    A site is a block's number or name, and several may be a range or a text such as "4,8-11". A token is its id, or
-    its exact text or bytes.
+    Threads may share it, and their requests are batched. As a context manager, it closes itself at the end.
+
+    A *site* is the output of one block, given by the block's number or by a name such as `"block.004.post"`. A negative
+    number counts from the last site. Several sites are a list, a range, or a text such as `"4,8-11"`. A *token* is its
+    id, or its exact text or bytes. The examples use `lens = lensport.open("artifacts/smollm2-demo")`.
+
+    Args:
+        backend: The connection to a bundle or a server, which `lensport.open` makes.
     """
 
-    def __init__(self, backend: Local | Remote) -> None:
+    def __init__(self, backend: Connection) -> None:
         self._connection = backend
 
     def __enter__(self) -> Self:
@@ -78,15 +62,17 @@ class Lens:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
+        """The bundle's description, as plain JSON values: its model, tokenizer, sites and lenses."""
         return self._connection.manifest()
 
     @property
     def sites(self) -> list[str]:
+        """The names of the model's sites, from the first block to the last."""
         return [site["id"] for site in self.manifest["sites"]]
 
     @property
     def lenses(self) -> list[str]:
-        """The names that `lens=` takes. The first is the default."""
+        """The names of the bundle's lenses, which `lens=` takes. The first is the default."""
         return [lens["name"] for lens in self.manifest.get("lensport", {}).get("lenses", [])] or ["jacobian"]
 
     def analyze(
@@ -119,20 +105,79 @@ class Lens:
         concepts: Concepts | None = None,
         concept_sites: Sites | None = None,
     ) -> Analysis:
-        """Read a prompt and generate. The arguments are the protocol's request fields."""
+        """Run the model on one input, generate, and read every position through the lenses.
+
+        The input is exactly one of `prompt`, `chat` and `input_token_ids`. An argument that had no effect gives a
+        warning.
+
+        Args:
+            prompt: A text. It gets the tokenizer's special tokens, and no chat template.
+            chat: Messages, each with a `role` and a `content`, for the model's chat template.
+            input_token_ids: Token ids, which are read exactly as they are.
+            max_new_tokens: The most tokens to generate. With 0, only the input is read.
+            temperature: The sampling temperature. 0 always takes the likeliest token.
+            seed: Makes sampling repeat. By default it is random, and `meta.seed` reports it.
+            top_k: How many top tokens each readout lists. It does not affect sampling.
+            modes: `"jacobian"` for the bundle's lens, `"logit"` for the logit lens, or both.
+            sites: The sites to read, in the order of the results. By default, all that the lens has. `[]` reads none.
+            filter_non_word_tokens: Whether the top tokens are only whole, ordinary tokens with a letter or a digit.
+            pinned_token_ids: Tokens whose logit and rank every readout reports, however low they rank.
+            logprobs: Whether each top token and pin also gets its log-probability.
+            interventions: Edits of the residuals, applied in order. Each is a dictionary such as
+                `{"kind": "ablate", "sites": "8-24", "token_id": " Paris"}`, or a type of `lensport_schemas.requests`.
+            tools: Descriptions of tools, for the chat template.
+            chat_template_kwargs: More variables for the chat template, such as `{"enable_thinking": False}`.
+            add_generation_prompt: Whether to open an assistant's turn at the end. By default, the last role decides.
+            continue_final_message: Whether to leave the chat's last message open. By default, an assistant's is.
+            lens: The one of `lenses` that the `jacobian` mode and tokens' directions use. By default, the first.
+            read_positions: Read only these positions. A negative one counts from the end of the input.
+            read_from: Read only this position and the later ones. A negative one counts from the end of the input.
+            probes: Vectors `[probes, width]`, whose dot products with each residual that is read are reported.
+            stop: A text, or several, at which generation ends. The completion leaves it out.
+            top_p: Sample only among the fewest likeliest tokens whose probabilities add up to this.
+            cache_salt: Any text. Requests share a cached prefix only if they have the same one.
+            concepts: What to score in each cell: a list of words, phrases or `Concept`s, a dictionary from each
+                concept's name to its terms, or the `Path` of a concept file.
+            concept_sites: The sites at which concepts are scored. By default `sites`, or all if that is `[]`.
+
+        Returns:
+            The stream of results. Iterate over it, or `collect()` it into a `Grid`.
+
+        Raises:
+            LensportError: The request was refused. The message names the cause.
+
+        Examples:
+            >>> lens.analyze("The capital of France is the city of", max_new_tokens=1).collect().completion
+            ' Paris'
+        """
         pinned_token_ids = None if pinned_token_ids is None else listed_pins(pinned_token_ids)
+        # Every argument is the request's field of the same name, and there are no other locals yet.
         body = self._body(**{name: value for name, value in locals().items() if name != "self"})
         request = json.loads(body)
         pins = zip(pinned_token_ids or [], request.get("pinned_token_ids", []), strict=True)
         pin_ids = {pin.encode() if isinstance(pin, str) else pin: i for pin, i in pins if isinstance(pin, str | bytes)}
         analysis = Analysis(request, self._connection.messages(body), pin_ids=pin_ids)
-        _warn_of(analysis.meta.ignored)
+        warn_of_ignored(analysis.meta.ignored)
         return analysis
 
-    def analyze_many(self, inputs: Iterable[str | Chat | Mapping[str, Any]], **fields: Any) -> Iterator[Grid]:
-        """Each input's `Grid`, in order, with many in flight. An input is a prompt, a chat, or fields of its own.
+    def analyze_many(self, inputs: Iterable[AnyInput], **fields: Any) -> Iterator[Grid]:
+        """Analyze many inputs, which share the model's steps.
 
-        Closing or dropping the iterator stops the requests that are in flight.
+        A request that fails for a passing reason, such as a full server, is sent again. Closing or dropping the
+        iterator stops the requests that are in flight.
+
+        Args:
+            inputs: Each is a prompt, a chat, or a dictionary of `analyze`'s arguments. They are taken only as they are
+                needed, so there may be no end to them. Of a table, give one column.
+            **fields: Arguments of `analyze` for every input. An input's own dictionary overrides them.
+
+        Returns:
+            An iterator of each input's `Grid`, in the order of the inputs.
+
+        Examples:
+            >>> prompts = [f"The capital of {country} is the city of" for country in ("France", "Italy")]
+            >>> [grid.completion for grid in lens.analyze_many(prompts, max_new_tokens=1, sites=[])]
+            [' Paris', ' Rome']
         """
         return grids_of(self, inputs, fields, threading.Event())
 
@@ -144,56 +189,128 @@ class Lens:
         read_positions: Sequence[int] | None = None,
         **fields: Any,
     ) -> Activations:
-        """The raw vectors. `fields` are `analyze`'s for the input, `interventions`, `lens` and `read_from`."""
-        found = self._connection.activations(
-            self._body(prompt=prompt, sites=sites, read_positions=read_positions, **fields)
-        )
-        _warn_of(found.meta.ignored)
+        """Get the vectors that the lenses read: one input's residuals, and their projections by J.
+
+        Args:
+            prompt: A text. Leave it out to give `chat` or `input_token_ids`.
+            sites: The sites to read. By default, all that the lens has.
+            read_positions: The positions to read. By default, all. A negative one counts from the end.
+            **fields: `chat` with its options, `input_token_ids`, `interventions`, `lens`, `read_from` and
+                `cache_salt`, as for `analyze`.
+
+        Examples:
+            >>> lens.activations("The capital of France is", sites=[8, 24]).residuals.shape
+            (5, 2, 576)
+        """
+        body = self._body(prompt=prompt, sites=sites, read_positions=read_positions, **fields)
+        found = self._connection.activations(body)
+        warn_of_ignored(found.meta.ignored)
         return Activations(found.token_ids, found.meta.sites, found.residuals, found.projections, found.positions)
+
+    def activations_many(self, inputs: Iterable[AnyInput], **fields: Any) -> Iterator[Activations]:
+        """Get the activations of many inputs, which share the model's steps as those of `analyze_many` do.
+
+        It works only so far ahead that the results that you have not yet taken hold about half a gigabyte.
+
+        Args:
+            inputs: Each is a prompt, a chat, or a dictionary of the arguments of `activations`.
+            **fields: Arguments of `activations` for every input. An input's own dictionary overrides them.
+
+        Returns:
+            An iterator of each input's `Activations`, in the order of the inputs.
+
+        Examples:
+            >>> found = lens.activations_many(["I am glad", "I am very sad"], sites=15, read_positions=[-1])
+            >>> np.concatenate([each.residuals for each in found]).shape  # [inputs, sites, width]
+            (2, 1, 576)
+        """
+        return activations_of(self, inputs, fields, threading.Event())
 
     def decompose(
         self, prompt: str | None = None, *, site: Site, position: int = -1, k: int = 25, **fields: Any
     ) -> Decomposition:
-        """One residual as at most k tokens. `fields` are `analyze`'s for the input, `interventions` and `lens`."""
+        """Write one residual as a weighted sum of a few tokens, each chosen for what the others leave unexplained.
+
+        Args:
+            prompt: A text. Leave it out to give `chat` or `input_token_ids`.
+            site: The residual's site.
+            position: The residual's position. A negative one counts from the end.
+            k: The most tokens to use.
+            **fields: `chat` with its options, `input_token_ids`, `interventions`, `lens` and `cache_salt`, as for
+                `analyze`.
+
+        Returns:
+            The `tokens` with their weights, and the `share` of the residual's squared length that lies in their span.
+        """
         found = self._connection.decompose(self._body(prompt=prompt, site=site, position=position, k=k, **fields))
-        _warn_of(found.ignored)
+        warn_of_ignored(found.ignored)
         return found
 
     def direction(self, token: TokenLike, site: Site, *, lens: str | None = None) -> NDArray[np.float32]:
-        """`[width]`: the unit vector along which `steer` pushes for this token."""
-        return np.array(self._connection.direction(self._body(token_id=token, site=site, lens=lens)).vector, np.float32)
+        """Get a token's direction at a site: the unit vector along which `steer`, `ablate` and `swap` edit it.
+
+        Args:
+            token: The token's id, or its exact text or bytes.
+            site: The site.
+            lens: The lens whose J carries the token's row of the unembedding back to the site. By default, the first.
+
+        Returns:
+            The vector, `[width]`.
+
+        Examples:
+            >>> lens.direction(" Paris", 24).shape
+            (576,)
+        """
+        found = self._connection.direction(self._body(token_id=token, site=site, lens=lens))
+        return np.array(found.vector, np.float32)
 
     def decode(self, vectors: Array, site: Site, *, mode: Mode = "jacobian", **fields: Any) -> list[list[TopToken]]:
-        """The top tokens of each of `[count, width]` vectors, or of one, read as if it were that site's residual.
+        """Read your own vectors through a lens, as if each were a residual at a site.
 
-        `fields` are `analyze`'s `top_k`, `lens`, `logprobs`, `filter_non_word_tokens` and `pinned_token_ids`. Pins
-        follow each vector's top tokens, in the order given, with their ranks in the whole vocabulary.
+        Args:
+            vectors: `[count, width]`, or one vector `[width]`.
+            site: The site whose lens reads them.
+            mode: `"jacobian"` for the bundle's lens, or `"logit"` for the logit lens.
+            **fields: `top_k`, `lens`, `logprobs`, `filter_non_word_tokens` and `pinned_token_ids`, as for `analyze`.
+
+        Returns:
+            For each vector, its top tokens, best first. Any pins follow them, with their ranks in the whole vocabulary.
+
+        Examples:
+            >>> found = lens.activations("The capital of France is the city of", sites=-1, read_positions=[-1])
+            >>> (tokens,) = lens.decode(found.residuals.squeeze(), -1, top_k=1)
+            >>> tokens[0].text
+            ' Paris'
         """
-        _warn_of([name for name in _NOT_FOR_DECODING if fields.pop(name, None) is not None])
-        rows = np.atleast_2d(vectors.tolist() if hasattr(vectors, "tolist") else vectors)
-        at_once, filler = (
-            max(1, min(_VECTORS_AT_ONCE, _NUMBERS_AT_ONCE // max(1, rows.shape[1]))),
-            self.tokenize("a")[-1].id,
-        )
-
-        def request(part: NDArray[Any]) -> dict[str, Any]:
-            patch = {"kind": "patch", "sites": site, "positions": range(len(part)), "vectors": part}
-            return {"input_token_ids": [filler] * len(part), "interventions": [patch]}
-
-        requests = (request(rows[first : first + at_once]) for first in range(0, len(rows), at_once))
-        decoded = []
-        for grid in self.analyze_many(requests, sites=site, modes=[mode], max_new_tokens=0, **fields):
-            ids = grid.request.get("pinned_token_ids")
-            spelled = self.tokenize(input_token_ids=ids) if ids else []
-            decoded += [_top_and_pins(token.results[0], spelled) for token in grid.tokens]
-        return decoded
+        return read_vectors(self, vectors, site, mode, fields)
 
     def tokenize(self, text: str | None = None, **fields: Any) -> list[PromptToken]:
-        """A text's tokens, with no special tokens added. With `prompt=` or `chat=`, those that `analyze` would read."""
+        """Split a text into tokens, or get the tokens that `analyze` would read for an input.
+
+        Args:
+            text: A text, to which no special tokens are added.
+            **fields: In place of `text`, an input as for `analyze`: `prompt`, `chat` with its options, or
+                `input_token_ids`.
+
+        Examples:
+            >>> [token.text for token in lens.tokenize("The Louvre")]
+            ['The', ' Lou', 'vre']
+        """
         return self._connection.tokenize(self._body(text=text, **fields)).tokens
 
     def token_id(self, text: str | bytes) -> int:
-        """The id of the token with exactly this text, or these bytes. Most words start with a space."""
+        """Get the id of the one token that is spelled exactly so.
+
+        Args:
+            text: The token's text, or its bytes if it is only part of a character. Most words start with a space.
+
+        Raises:
+            LensportError: No single token is spelled so. The message shows how the text splits.
+
+        Examples:
+            >>> lens.token_id(" the")
+            260
+        """
         if isinstance(text, bytes):
             found = self._connection.tokenize(self._body(text="", bytes_base64=base64.b64encode(text).decode()))
         else:
@@ -206,89 +323,14 @@ class Lens:
         return token.id
 
     def close(self) -> None:
+        """Stop the model's engine, or close the connections to the server. Later requests are refused."""
         self._connection.close()
 
     def _body(self, **fields: Any) -> bytes:
+        """Write a request's JSON, with sites as names and tokens as ids."""
         return body_of(on_the_wire(fields, lambda: self.sites, self.token_id))
 
 
-def open(
-    source: str | PathLike[str],
-    *,
-    revision: str | None = None,
-    digest: str | None = None,
-    token: str | None = None,
-    provider: ProviderName = "auto",
-    threads: int | None = None,
-    screening: bool = True,
-    device_id: int = 0,
-    max_context: int | None = None,
-    max_running: int = 64,
-    decoder: DecoderName = "auto",
-    low_memory: bool | None = None,
-    prefix_cache: bool = True,
-) -> Lens:
-    """Open a bundle's folder, a Hub `repo@revision`, or a server's URL.
-
-    `revision` (the model's commit) and `digest` refuse any other bundle. `token`, or else `LENSPORT_TOKEN`,
-    is for a server. The other options are for a bundle, and are those of `lensport serve`. On a GPU, a `max_context`
-    below the model's own leaves room for more requests at once, of which `max_running` share a step.
-    """
-    if not str(source).startswith(("http://", "https://")):
-        if max_running < 1:
-            raise LensportError(f"max_running can't be {max_running}")
-        bundle = open_bundle(source, revision=revision, digest=digest)
-        limits = NO_LIMITS if max_context is None else replace(NO_LIMITS, max_context=max_context)
-        options = EngineOptions(
-            provider=provider,
-            device_id=device_id,
-            threads=threads,
-            screening=screening,
-            max_running=max_running,
-            decoder=decoder,
-            low_memory=low_memory,
-            prefix_cache=prefix_cache,
-        )
-        service = start_service(bundle, limits, options)
-        for warning in service.warnings:
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
-        return Lens(Local(service))
-    lens = Lens(Remote(str(source), token or os.environ.get("LENSPORT_TOKEN")))
-    serving = lens.manifest.get("lensport", {}).get("serving") or {}
-    for pinned, found in (
-        (revision, lens.manifest.get("model", {}).get("revision")),
-        (digest, serving.get("digest")),
-    ):
-        if pinned is not None and pinned.removeprefix("sha256:") != str(found).removeprefix("sha256:"):
-            raise BadBundle(f"{source} serves {found}, not the pinned {brief(pinned)}")
-    return lens
-
-
-def connection_of(lens: Lens) -> Local | Remote:
-    """For the rest of lensport, which is not held to the public interface."""
+def connection_of(lens: Lens) -> Connection:
+    """Give a lens's connection to the rest of lensport, which may use more than the public interface."""
     return lens._connection
-
-
-def grids_of(lens: Lens, inputs: Iterable[Any], fields: dict[str, Any], abandoned: threading.Event) -> Iterator[Grid]:
-    """`analyze_many`. Any thread may set `abandoned`, which stops the requests that are in flight."""
-    require_several(inputs)
-    known = inspect.signature(lens.analyze).parameters
-
-    def ask(numbered: tuple[int, Any]) -> Grid:
-        number, given = numbered
-        with lens.analyze(**fields | fields_of(given, number, known)) as analysis:
-            return collect_unless(abandoned, analysis)
-
-    return in_order(ask, enumerate(inputs), connection_of(lens).concurrency, abandoned)
-
-
-def _top_and_pins(result: Result, spelled: list[PromptToken]) -> list[TopToken]:
-    pins = zip(result.pinned or [], spelled, strict=True)
-    return result.top + [
-        TopToken(pin.id, token.text, pin.logit, pin.rank, token.bytes_base64, pin.logprob) for pin, token in pins
-    ]
-
-
-def _warn_of(ignored: list[str] | None) -> None:
-    if ignored:
-        warnings.warn(f"these had no effect: {', '.join(ignored)}", UserWarning, stacklevel=3)

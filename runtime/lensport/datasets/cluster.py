@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from lensport.backend.buffers import ceil_div
-from lensport.client import lens as client
+from lensport.client import opening
+from lensport.client.lens import Lens
 from lensport.datasets.in_flight import results_of
 from lensport.datasets.reading import Findings, Task, read_here
 from lensport.datasets.records import Record
@@ -28,10 +29,10 @@ class _Worker:
 
     def __init__(self, source: str, options: dict[str, Any]) -> None:
         self._source, self._options = source, options
-        self._lens: client.Lens | None = None
+        self._lens: Lens | None = None
 
-    def run(self, call: Callable[[client.Lens], T]) -> T:
-        self._lens = self._lens or client.open(self._source, **self._options)
+    def run(self, call: Callable[[Lens], T]) -> T:
+        self._lens = self._lens or opening.open(self._source, **self._options)
         return call(self._lens)
 
 
@@ -43,7 +44,7 @@ class Cluster:
     # The batches that each worker has yet to finish, as their first and last records.
     unfinished: dict[tuple[int, int], int] = field(default_factory=dict)
 
-    def run(self, call: Callable[[client.Lens], T]) -> T:
+    def run(self, call: Callable[[Lens], T]) -> T:
         """`call(lens)` on a worker, since the driver may have no room for the model."""
         result: T = self.workers[0].run.remote(call).future().result()
         return result

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lensport.client import lens as client
+from lensport.client import opening
+from lensport.client.lens import Lens
 from lensport.datasets import cluster
 from lensport.datasets.reading import Findings, Task, read_here
 from lensport.datasets.records import Record
@@ -20,9 +21,9 @@ T = TypeVar("T")
 class Here:
     """One engine or server, with the methods of a `Cluster`."""
 
-    lens: client.Lens
+    lens: Lens
 
-    def run(self, call: Callable[[client.Lens], T]) -> T:
+    def run(self, call: Callable[[Lens], T]) -> T:
         return call(self.lens)
 
     def read(self, task: Task, digest: str | None, total: int, records: Iterator[Record]) -> Iterator[Findings]:
@@ -40,7 +41,7 @@ def opened_engines(source: str, options: dict[str, Any], ray: str | None, worker
     if ray is None:
         if workers is not None:
             raise InvalidRequest("--workers goes with --ray")
-        with client.open(source, **options) as lens:
+        with opening.open(source, **options) as lens:
             yield Here(lens)
     else:
         place = str(Path(source).resolve()) if Path(source).is_dir() else source

@@ -84,10 +84,14 @@ class App(falcon.App[falcon.Request, falcon.Response]):
 
 
 def create_app(bundle: str | PathLike[str] | None = None, **options: Any) -> App:
-    """A WSGI app that serves a bundle: a folder, a Hub `repo@revision`, or else `LENSPORT_BUNDLE`.
+    """Make a WSGI app that serves a bundle, for a WSGI server of your own.
 
-    `options` are those of `lensport serve`, such as `max_running=4`; any left out come from `LENSPORT_*`
-    variables. Run it in one process, with more threads than `max_running + max_waiting`. `close()` stops it.
+    Run it in one process, with more threads than `max_running + max_waiting`. Its `close()` stops it.
+
+    Args:
+        bundle: A bundle's folder, or `owner/repo@revision` on the Hub. By default, the variable `LENSPORT_BUNDLE`.
+        **options: The options of `lensport serve`, with underscores for hyphens, such as `max_running=4`. Any that is
+            left out comes from its variable, such as `LENSPORT_MAX_RUNNING`, or else has its default.
     """
     source = bundle or os.environ.get("LENSPORT_BUNDLE")
     if not source:
