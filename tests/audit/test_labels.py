@@ -1,12 +1,14 @@
 """Labels and groups are read alike from every format, and a bad one is refused before any model is opened."""
 
 import csv
+from unittest import mock
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
-from lensport.audit.labels import read_labels
+from lensport.audit.labels import LabelCollector
+from lensport.datasets import records
 from lensport.datasets.records import Dataset
 from tests.support.commands import refusal
 from tests.support.labelled import write_lines
@@ -20,7 +22,9 @@ def rows_of(labels, **more):
 
 def labels_in(path, group=None, positive=None):
     dataset = Dataset(path, path.suffix[1:], None, keep=("label", group) if group else ("label",))
-    return read_labels(dataset, "label", group, positive)
+    collector = LabelCollector(dataset, "label", group, positive)
+    dataset.survey(None, collector.add)
+    return collector.labels()
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,14 @@ def test_a_bad_dataset_is_refused_before_the_bundle_is_opened(rows, options, mes
     data, out = write_lines(tmp_path / "data.jsonl", rows), tmp_path / "out"
     assert message in refusal("audit", tmp_path / "no-bundle", data, "--label", "label", "--out", out, *options)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("command", [("audit", "--label", "label", "--group", "id"), ("scan", "--concept", "a")])
+def test_a_dataset_is_parsed_once_before_the_bundle_is_opened(command, tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", rows_of([0, 1] * 10, id=range(20)))
+    with mock.patch.object(records, "input_of", wraps=records.input_of) as parse:
+        assert "no-bundle" in refusal(*command, "--keep", "id", "--out", tmp_path / "out", tmp_path / "no-bundle", data)
+    assert parse.call_count == 20
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):

@@ -8,7 +8,7 @@ from pyarrow import parquet
 from safetensors.numpy import save_file
 
 from lensport.datasets.concepts import OWN_COLUMNS
-from lensport.datasets.kept import kept_columns
+from lensport.datasets.kept import KeptCollector
 from lensport.datasets.records import Dataset
 from tests.support import tiny
 from tests.support.commands import lensport, refusal
@@ -108,7 +108,9 @@ def test_rows_have_their_kept_columns_and_the_text_around_them(server, lens, fol
 )
 def test_a_kept_column_has_a_type_for_the_values_of_every_shard(values, kind, kept, tmp_path):
     (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": "a", "x": value}) for value in values))
-    (column,) = kept_columns(Dataset(tmp_path / "data.jsonl", "jsonl", None, 0, 9, ("x",)), OWN_COLUMNS)
+    collector = KeptCollector(tmp_path / "data.jsonl", ["x"])
+    Dataset(tmp_path / "data.jsonl", "jsonl", None, 0, 9, ("x",)).survey(None, collector.add)
+    (column,) = collector.columns(OWN_COLUMNS)
     records = Dataset(tmp_path / "data.jsonl", "jsonl", None, keep=("x",)).records()
     assert (column.kind, [column.value_in(record) for record in records]) == (kind, kept)
 

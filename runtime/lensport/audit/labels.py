@@ -6,7 +6,7 @@ import math
 import re
 from array import array
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,12 @@ from scipy.sparse.csgraph import connected_components
 
 from lensport.audit.samples import Sample
 from lensport.backend.buffers import Ints
-from lensport.datasets.records import Dataset, Record
+from lensport.datasets.records import NAMES_SHOWN, Dataset, Record
 from lensport.errors import InvalidRequest, brief
 
 # Of each label. Half of the groups are held out, and the other half must still make two folds.
 FEWEST_RECORDS, FEWEST_GROUPS = 8, 4
 _POSITIVE_NAMES = ("true", "1", "yes", "positive")
-_MOST_NAMES_KEPT = 12
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,57 +50,96 @@ class Labels:
                 )
 
 
-def read_labels(dataset: Dataset, column: str, group: str | None, positive: str | None) -> Labels:
-    """Of all the shards. The dataset keeps `column` and `group`. With `positive`, all other labels count as one."""
-    whole = replace(dataset, shard=0, shards=1)
-    _require_columns(whole)
-    # Hashes in place of the values keep a record's share of the memory to 32 bytes.
-    numbers, labels, groups, texts = array("q"), array("q"), array("q"), array("q")
-    names, counts = dict[str, str](), Counter[str]()
-    total, unlabelled, wanted = 0, 0, None if positive is None else _name_of(positive).casefold()
-    for record in whole.records():
-        total += 1
-        if record.fault or not (name := _cell(record, column)):
-            unlabelled += not record.fault
-            continue
-        key = name.casefold()
-        if key in names or key == wanted or len(names) < _MOST_NAMES_KEPT:
-            names.setdefault(key, name)
-            counts[key] += 1
-        numbers.append(record.number)
-        labels.append(_hash(key))
-        groups.append(_group_of(record, group))
-        texts.append(_hash(json.dumps(record.given, sort_keys=True)))
-    chosen = _positive_among(counts, names, column, wanted)
-    others = [name for key, name in names.items() if key != chosen]
-    found = Labels(
-        column=column,
-        group=group,
-        sample=Sample(np.array(numbers), np.array(labels) == _hash(chosen), _joined(np.array(groups), np.array(texts))),
-        positive=names[chosen],
-        negative=others[0] if len(others) == 1 else f"not {names[chosen]}",
-        total=total,
-        unlabelled=unlabelled,
-        repeated=len(texts) - len(np.unique(texts)),
-    )
-    found.require_enough(found.sample)
-    return found
+class LabelCollector:
+    """Gathers the labels and groups of every shard's records, which `Dataset.survey` gives to `add`.
 
+    Args:
+        dataset: It must keep `column` and `group`. Every column that it keeps must have a value in some record.
+        column: The column of the labels.
+        group: The column of the groups. Without one, each record is a group of its own.
+        positive: The label to look for, against all the others. Without one, there must be exactly two labels.
+    """
 
-def _require_columns(dataset: Dataset) -> None:
-    """Some readable record must have a value in each column that is kept."""
-    lacking, others, readable = list(dataset.keep), dict[str, None](), False
-    for record in (each for each in dataset.records() if not each.fault):
-        lacking, readable = [name for name in lacking if record.kept[name] is None], True
-        if not lacking:
+    def __init__(self, dataset: Dataset, column: str, group: str | None, positive: str | None) -> None:
+        self._dataset = dataset
+        self._column = column
+        self._group = group
+        self._wanted = None if positive is None else _name_of(positive).casefold()
+        self._total = 0
+        self._unlabelled = 0
+        # Hashes stand in for the labels, groups and texts, so that a record takes only 32 bytes of memory.
+        self._numbers = array("q")
+        self._labels = array("q")
+        self._groups = array("q")
+        self._texts = array("q")
+        # For each label in lower case, these have its first spelling and its number of records.
+        self._names: dict[str, str] = {}
+        self._counts = Counter[str]()
+        self._empty_columns = list(dataset.keep)
+        self._other_columns: dict[str, None] = {}
+        self._first_error: InvalidRequest | None = None
+
+    def add(self, record: Record) -> None:
+        self._total += 1
+        if record.fault:
             return
-        if len(others) < _MOST_NAMES_KEPT:
-            others |= dict.fromkeys(name for name in (*record.unread, *dataset.keep) if name not in lacking)
-    if not readable:
-        # That has the better message.
-        dataset.survey(None)
-    has = f"its other columns are {brief(list(others), 200)}" if others else "it has no other column"
-    raise InvalidRequest(f"no record of {dataset.path} has a value in the column {brief(lacking[0])}; {has}")
+        self._note_columns(record)
+        try:
+            self._add_label(record)
+        except InvalidRequest as error:
+            self._first_error = self._first_error or error
+        # While a column has shown no value, its name may be misspelled, and that is then the better thing to report.
+        if self._first_error and not self._empty_columns:
+            raise self._first_error
+
+    def labels(self) -> Labels:
+        """Give what was gathered, or refuse a dataset that can't be audited."""
+        if self._empty_columns:
+            others = list(self._other_columns)
+            has = f"its other columns are {brief(others, 200)}" if others else "it has no other column"
+            column = brief(self._empty_columns[0])
+            raise InvalidRequest(f"no record of {self._dataset.path} has a value in the column {column}; {has}")
+        names = self._names
+        chosen = _positive_among(self._counts, names, self._column, self._wanted)
+        others = [name for key, name in names.items() if key != chosen]
+        sample = Sample(
+            records=np.array(self._numbers),
+            positive=np.array(self._labels) == _hash(chosen),
+            groups=_joined(np.array(self._groups), np.array(self._texts)),
+        )
+        found = Labels(
+            column=self._column,
+            group=self._group,
+            sample=sample,
+            positive=names[chosen],
+            negative=others[0] if len(others) == 1 else f"not {names[chosen]}",
+            total=self._total,
+            unlabelled=self._unlabelled,
+            repeated=len(self._texts) - len(np.unique(self._texts)),
+        )
+        found.require_enough(sample)
+        return found
+
+    def _note_columns(self, record: Record) -> None:
+        self._empty_columns = [name for name in self._empty_columns if record.kept[name] is None]
+        if self._empty_columns and len(self._other_columns) < NAMES_SHOWN:
+            names = (*record.unread, *self._dataset.keep)
+            self._other_columns |= dict.fromkeys(name for name in names if name not in self._empty_columns)
+
+    def _add_label(self, record: Record) -> None:
+        name = _cell(record, self._column)
+        if not name:
+            self._unlabelled += 1
+            return
+        key = name.casefold()
+        # A column of ids, named by mistake, has as many labels as records. A message needs only a few of them.
+        if key in self._names or key == self._wanted or len(self._names) < NAMES_SHOWN:
+            self._names.setdefault(key, name)
+            self._counts[key] += 1
+        self._groups.append(_group_of(record, self._group))
+        self._numbers.append(record.number)
+        self._labels.append(_hash(key))
+        self._texts.append(_hash(json.dumps(record.given, sort_keys=True)))
 
 
 def _group_of(record: Record, column: str | None) -> int:
@@ -115,7 +153,7 @@ def _group_of(record: Record, column: str | None) -> int:
 def _positive_among(counts: Counter[str], names: dict[str, str], column: str, wanted: str | None) -> str:
     """The label that the audit looks for: the one named, a yes, or else the rarer, and of two alike the first."""
     listed = ", ".join(f"{brief(names[key], 30)} ({count})" for key, count in counts.most_common())
-    listed += " and perhaps more" * (len(counts) >= _MOST_NAMES_KEPT)
+    listed += " and perhaps more" * (len(counts) >= NAMES_SHOWN)
     if not counts:
         raise InvalidRequest(f"no record has a label in the column {brief(column)}")
     if len(counts) == 1:

@@ -1,6 +1,5 @@
 """`lensport audit`"""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +12,7 @@ from lensport.audit.passes import Reading
 from lensport.bundle.sites import parse_blocks
 from lensport.cli import dataset_options, options
 from lensport.datasets.engines import opened_engines
-from lensport.datasets.kept import kept_columns
+from lensport.datasets.kept import KeptCollector
 from lensport.errors import InvalidRequest, LensportError, brief
 from lensport.outputs.arrow import arrow
 from lensport.terminal import note, printable
@@ -67,7 +66,7 @@ def audit(
     arrow()
     try:
         # Only an audit needs SciPy and scikit-learn, which are slow to import.
-        from lensport.audit.labels import read_labels
+        from lensport.audit.labels import LabelCollector
         from lensport.audit.pipeline import SCORE_COLUMNS, Audit
     except ModuleNotFoundError as error:
         raise LensportError("an audit needs SciPy and scikit-learn: pip install 'lensport[scan]'") from error
@@ -78,8 +77,11 @@ def audit(
     columns = tuple(name for name in (label, group, *keep) if name is not None)
     dataset = dataset_options.dataset_of(data, corpus_format, column, shard, columns)
     wanted = dataset_options.roles_of(roles)
-    labels = read_labels(dataset, label, group, positive)
-    total, kept = dataset.survey(wanted), kept_columns(replace(dataset, keep=tuple(keep)), SCORE_COLUMNS)
+    labelling = LabelCollector(dataset, label, group, positive)
+    keeping = KeptCollector(dataset.path, keep)
+    total = dataset.survey(wanted, labelling.add, keeping.add)
+    labels = labelling.labels()
+    kept = keeping.columns(SCORE_COLUMNS)
     if positive is None:
         note(f"Looking for the label {brief(labels.positive)}; --positive chooses another")
     opening: dict[str, Any] = {"provider": provider, "device_id": device_id, "threads": threads}

@@ -24,7 +24,7 @@ from lensport.datasets.concepts import (
     spellings_of,
 )
 from lensport.datasets.engines import opened_engines
-from lensport.datasets.kept import kept_columns
+from lensport.datasets.kept import KeptCollector
 from lensport.datasets.scan_folder import ScanFolder, stored_task
 from lensport.errors import InvalidRequest, LensportError, brief
 from lensport.outputs.arrow import arrow
@@ -94,7 +94,9 @@ def scan(
     entries = _entries(concept_file, words, threshold)
     wanted = _roles(dataset_options.roles_of(roles), words, entries)
     dataset = dataset_options.dataset_of(data, corpus_format, column, shard, tuple(dict.fromkeys(keep or [])))
-    total, kept = dataset.survey(wanted), kept_columns(dataset, OWN_COLUMNS)
+    keeping = KeptCollector(dataset.path, dataset.keep)
+    total = dataset.survey(wanted, keeping.add)
+    kept = keeping.columns(OWN_COLUMNS)
     # A scan goes on as it began, and one of format 1 began with position 0 and no context.
     began = stored_task(out, Search)
     if position_0 is None:

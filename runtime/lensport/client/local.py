@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from lensport.backend.readouts.readout import concatenated
 from lensport.bundle.lenses import listed_lenses
@@ -55,18 +56,22 @@ class Local:
         """Straight from the engine's arrays. The request asks for log-probabilities, and generates nothing."""
         prepared = self.service.prepare(request)
         asked = dataclasses.replace(prepared.request, top_k=0, pin_groups=pin_groups)
-        chunks = list(filter(None, self.service.submit(dataclasses.replace(prepared, request=asked)).results()))
-        scores = rounded_scores(np.array([own for chunk in chunks if chunk.scores is not None for own in chunk.scores]))
+        outputs = list(self.service.run(dataclasses.replace(prepared, request=asked)))
+        by_position = [own for output in outputs if output.scores is not None for own in output.scores]
+        scores = rounded_scores(np.array(by_position))
         if not asked.columns:
             return Ranks(self.digest(), np.zeros(0, np.int64), np.zeros(0), scores)
-        reading = concatenated([chunk.reading for chunk in chunks if chunk.reading])
-        reported, columns = report(reading, slice(None), asked.pinned_ids), [cell.column for cell in prepared.cells]
+        reading = concatenated([output.reading for output in outputs if output.reading])
+        reported = report(reading, slice(None), asked.pinned_ids)
+        columns = [cell.column for cell in prepared.cells]
 
-        def pinned(array: Any) -> Any:
-            cells = array.reshape(-1, len(asked.columns), len(asked.pinned_ids))[:, columns]
+        def by_cell(rows: NDArray[Any]) -> NDArray[Any]:
+            """Turn `[positions * columns, pins]` into `[positions, sites, modes, pins]`. Cells may share a column."""
+            cells = rows.reshape(-1, len(asked.columns), len(asked.pinned_ids))[:, columns]
             return cells.reshape(len(cells), len(prepared.sites), len(prepared.modes), -1)
 
-        return Ranks(self.digest(), pinned(reported.ranks), pinned(reported.logprobs), scores)
+        assert reported.logprobs is not None
+        return Ranks(self.digest(), by_cell(reported.ranks), by_cell(reported.logprobs), scores)
 
     def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
         return self._builder.tokenized(self.service.checker.tokenize(fields))

@@ -1,18 +1,17 @@
 """The columns that a scan copies from a dataset into its results, such as an id or a label."""
 
 import json
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from lensport.datasets.lines import CorpusError
-from lensport.datasets.records import Dataset, Record
+from lensport.datasets.records import NAMES_SHOWN, Record
 from lensport.errors import brief
 from lensport.terminal import note
 
-_NAMES_SHOWN = 12
 # A float64 holds every integer up to this size exactly.
 _EXACT_IN_A_FLOAT = 2**53
 
@@ -33,28 +32,40 @@ class KeptColumn(msgspec.Struct, frozen=True):
         return text.encode(errors="backslashreplace").decode()
 
 
-def kept_columns(dataset: Dataset, taken: Collection[str]) -> list[KeptColumn]:
-    """A column's type suits its values in every shard. One whose name is `taken` gets the prefix `kept_`."""
-    kinds: dict[str, set[str]] = {source: set() for source in dataset.keep}
-    others: dict[str, None] = {}
-    for record in replace(dataset, shard=0, shards=1).records() if kinds else ():
-        for source, value in record.kept.items():
-            kinds[source] |= set() if value is None else {_kind_of(value)}
-        if len(others) < _NAMES_SHOWN:
-            others |= dict.fromkeys(record.unread)
-    columns, names = [], {name.lower() for name in taken}
-    for source, found in kinds.items():
-        if not found:
-            has = f"; its other fields are {brief(list(others), 200)}" if others else ""
-            raise CorpusError(dataset.path, None, f"no record has a value for --keep {brief(source)}{has}")
-        name = source
-        while name.lower() in names:
-            name = f"kept_{name}"
-        if name != source:
-            note(f"The results already have a column {brief(source)}, so the data's is named {brief(name)}")
-        names.add(name.lower())
-        columns.append(KeptColumn(source, name, _common_kind(found)))
-    return columns
+class KeptCollector:
+    """Finds an Arrow type for each column to keep, from the records that `Dataset.survey` gives to `add`.
+
+    It sees every shard's records, so all the shards' results get the same types.
+    """
+
+    def __init__(self, path: Path, sources: Iterable[str]) -> None:
+        self._path = path
+        self._kinds: dict[str, set[str]] = {source: set() for source in sources}
+        self._other_fields: dict[str, None] = {}
+
+    def add(self, record: Record) -> None:
+        for source, kinds in self._kinds.items():
+            if (value := record.kept[source]) is not None:
+                kinds.add(_kind_of(value))
+        if len(self._other_fields) < NAMES_SHOWN:
+            self._other_fields |= dict.fromkeys(record.unread)
+
+    def columns(self, taken: Collection[str]) -> list[KeptColumn]:
+        """Give the columns. One whose name is already `taken` in the results gets the prefix `kept_`."""
+        columns = []
+        names = {name.lower() for name in taken}
+        for source, kinds in self._kinds.items():
+            if not kinds:
+                has = f"; its other fields are {brief(list(self._other_fields), 200)}" if self._other_fields else ""
+                raise CorpusError(self._path, None, f"no record has a value for --keep {brief(source)}{has}")
+            name = source
+            while name.lower() in names:
+                name = f"kept_{name}"
+            if name != source:
+                note(f"The results already have a column {brief(source)}, so the data's is named {brief(name)}")
+            names.add(name.lower())
+            columns.append(KeptColumn(source, name, _common_kind(kinds)))
+        return columns
 
 
 def _kind_of(value: object) -> str:

@@ -6,7 +6,7 @@ and any other ends the scan, which a later run resumes.
 """
 
 import base64
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from lensport.client.lens import Lens, connection_of
+from lensport.client.retry import retrying
 from lensport.datasets.in_flight import results_of
 from lensport.datasets.records import Record, general_name
 from lensport.errors import BadBundle, LensportError
@@ -98,7 +99,7 @@ def read_here(lens: Lens, task: Task, digest: str | None, records: Iterable[Reco
             budget=connection.tokens_in_flight,
         )
     finally:
-        reader.stopped = True
+        reader.stopped.set()
         for pool in (tokenizers, readers):
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -107,7 +108,7 @@ class _Reader:
     def __init__(self, lens: Lens, task: Task, digest: str | None) -> None:
         self._lens, self._task, self._digest = lens, task, digest
         self._noted: set[str] = set()
-        self.stopped = False
+        self.stopped = threading.Event()
 
     def tokenize(self, record: Record) -> TokenizedRecord | Findings:
         """A record with nothing to read gives its findings at once."""
@@ -154,26 +155,22 @@ class _Reader:
 
     def _ask(self, record: Record, ask: Callable[[], T]) -> T | Findings:
         try:
-            return self._patiently(ask)
+            return self._retrying(ask)
         except LensportError as error:
             if error.fault != "request":
                 raise
             # An error names no bundle, and another bundle may refuse what this one takes.
-            self._require_digest(self._patiently(connection_of(self._lens).digest))
+            self._require_digest(self._retrying(connection_of(self._lens).digest))
             return self._skip(record, str(error))
 
-    def _patiently(self, ask: Callable[[], T]) -> T:
-        for pause in RETRY_PAUSES:
-            try:
-                return ask()
-            except LensportError as error:
-                if error.fault != "transient" or self.stopped:
-                    raise
-                if pause >= 1 and error.code not in self._noted:
-                    self._noted.add(error.code)
-                    note(f"Warning: {error}; trying again for a minute")
-            time.sleep(pause)
-        return ask()
+    def _retrying(self, ask: Callable[[], T]) -> T:
+        return retrying(ask, lambda _: RETRY_PAUSES, self._warn_of_wait, self.stopped)
+
+    def _warn_of_wait(self, error: LensportError, retries: int) -> None:
+        """Warn once of each kind of error, and only if it has outlasted the brief pauses."""
+        if RETRY_PAUSES[retries] >= 1 and error.code not in self._noted:
+            self._noted.add(error.code)
+            note(f"Warning: {error}; trying again for a minute")
 
     def _require_digest(self, digest: str | None) -> None:
         if digest != self._digest:

@@ -1,7 +1,7 @@
 """A dataset's records as requests' inputs: prompts or chats, or why a record is neither."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from lensport.terminal import note
 from lensport.transcripts.record import COLUMNS, COMPANIONS, Text, Transcript, column_among, input_in
 
 # Records may have fields without end, and a message can name only a few.
-_NAMES_SHOWN = 12
+NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,19 +45,31 @@ class Dataset:
     def records(self) -> Iterator[Record]:
         return (record for record in self._all_records() if self._in_shard(record))
 
-    def survey(self, roles: Sequence[str] | None) -> int:
-        """Count the shard's records, name the fields that are not read, and refuse a file with nothing to read."""
-        count, usable, first_fault = 0, False, None
+    def survey(self, roles: Sequence[str] | None, *collectors: Callable[[Record], None]) -> int:
+        """Make the one pass over the file that comes before any model work, and give the number of the shard's records.
+
+        It refuses a file with nothing to read, and tells the user which fields the model will not be given.
+
+        Args:
+            roles: The roles whose messages will be read, of which the file must have one. None reads every token.
+            *collectors: Each is called with every record of every shard, so that it needs no pass of its own.
+        """
+        count = 0
+        usable = False
+        first_fault = None
+        # These dictionaries serve as sets that keep their order.
         unread: dict[str, None] = {}
         present: dict[str, None] = {}
         for record in self._all_records():
             count += self._in_shard(record)
             usable = usable or record.fault is None
             first_fault = first_fault or record.fault
-            if len(unread) <= _NAMES_SHOWN:
+            if len(unread) <= NAMES_SHOWN:
                 unread |= dict.fromkeys(general_name(name) for name in record.unread if name not in self.keep)
             if roles is not None:
                 present |= dict.fromkeys(message["role"] for message in record.given.get("chat", []))
+            for collect in collectors:
+                collect(record)
         if not usable:
             raise CorpusError(self.path, None, first_fault or "it holds no records")
         if roles is not None and not present.keys() & set(roles):
@@ -103,7 +115,7 @@ def general_name(path: str) -> str:
 def note_unread(path: Path, fields: Iterable[str]) -> None:
     """Name each field once, however many records and messages have it."""
     if names := list(dict.fromkeys(map(general_name, fields))):
-        shown = [brief(name, 60) for name in names[:_NAMES_SHOWN]] + ["and more"] * (len(names) > _NAMES_SHOWN)
+        shown = [brief(name, 60) for name in names[:NAMES_SHOWN]] + ["and more"] * (len(names) > NAMES_SHOWN)
         note(f"The model is not given these fields of {path}: {', '.join(shown)}")
 
 

@@ -1,7 +1,7 @@
 """A bundle that is ready to answer. The server, the command line and Python all go through it."""
 
 from base64 import b64encode
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,12 @@ class Service:
         if prepared.concepts is not None:
             return submit_scored(self.engine, self.directions, prepared.request, prepared.concepts, reader_left)
         return self.engine.submit(prepared.request, reader_left)
+
+    def run(
+        self, prepared: PreparedRequest, reader_left: Callable[[], bool] = lambda: False
+    ) -> Iterator[RequestOutput]:
+        """Submit a request, and yield its outputs as they become ready."""
+        return filter(None, self.submit(prepared, reader_left).results())
 
     def events(
         self, prepared: PreparedRequest, job: Job, patience: float | None = None

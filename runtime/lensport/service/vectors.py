@@ -64,7 +64,7 @@ class VectorService:
         positions = request.positions_read(0, len(request.token_ids))
         vectors = np.empty((len(positions), len(request.columns), service.bundle.width), np.float32)
         done = 0
-        for output in filter(None, service.submit(prepared, reader_left).results()):
+        for output in service.run(prepared, reader_left):
             if output.activations is not None:
                 vectors[done : done + len(output.read)] = output.activations
                 done += len(output.read)
