@@ -1,7 +1,6 @@
 """`lensport serve`"""
 
 import faulthandler
-import inspect
 import json
 import logging
 import signal
@@ -13,7 +12,7 @@ import typer
 from lensport.backend import heap
 from lensport.server import listen
 from lensport.server.app import App
-from lensport.server.options import read_settings, setting_parameters
+from lensport.server.options import settings_of, with_setting_options
 from lensport.terminal import note
 
 _SWITCH_SECONDS = 0.0005
@@ -24,6 +23,7 @@ _EXAMPLE = {
 }
 
 
+@with_setting_options
 def serve(
     bundle: Annotated[
         str, typer.Argument(envvar="LENSPORT_BUNDLE", help="A folder, or owner/repo@revision on the Hub.")
@@ -39,7 +39,7 @@ def serve(
     # The thread that reads every socket gives up the interpreter's lock for each, and waits this long to get it back.
     sys.setswitchinterval(_SWITCH_SECONDS)
     heap.share_arenas()
-    settings = read_settings(**options)
+    settings = settings_of(options)
     listener = listen.bind(host, port)
     app = App(bundle, settings)
     server = listen.create_server(app, listener)
@@ -48,11 +48,6 @@ def serve(
     if not listen.is_loopback(listener) and not app.access.required:
         note(f"Warning: listening on {host} with no token, so anyone who can reach it may use it; set LENSPORT_TOKEN")
     listen.run_until_signalled(app, server, lambda: _announce(app, listen.url_of(listener)))
-
-
-_parameters = [*list(inspect.signature(serve).parameters.values())[:-1], *setting_parameters()]
-serve.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
-serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}
 
 
 def _announce(app: App, url: str) -> None:

@@ -1,4 +1,7 @@
-"""A bound on the streams that are open. Each holds a server thread, so the bound keeps threads free for the rest."""
+"""Admission control: a limit on the requests that are running or waiting.
+
+Each such request holds a server thread, so the limit keeps threads free for health checks and other quick routes.
+"""
 
 import threading
 from dataclasses import dataclass
@@ -8,6 +11,8 @@ from lensport.errors import Unavailable
 
 
 class Admission:
+    """Hands out one permit for each cache slot that a request will use. `taken` counts the permits that are out."""
+
     def __init__(self, running: int, waiting: int) -> None:
         self._capacity = running + waiting
         self._full = f"the server is full ({running} running, max_running; {waiting} waiting, max_waiting); retry soon"
@@ -16,7 +21,7 @@ class Admission:
         self.closed = False
 
     def take(self, held: int = 0) -> None:
-        """One more place, for a request that has `held` already. A request that is alone always fits."""
+        """Take one more permit for a request that already has `held`. A request that is alone always fits."""
         with self._changed:
             if self.closed:
                 raise Unavailable("the server is shutting down")
@@ -24,13 +29,14 @@ class Admission:
                 raise Unavailable(self._full)
             self.taken += 1
 
-    def places(self) -> "Places":
+    def acquire(self) -> "Permits":
+        """Admit a request with one permit, or raise `Unavailable` if the server is full."""
         self.take()
-        return Places(self)
+        return Permits(self)
 
-    def release(self, places: int) -> None:
+    def release(self, permits: int) -> None:
         with self._changed:
-            self.taken -= places
+            self.taken -= permits
             self._changed.notify_all()
 
     def drain(self, timeout: float) -> None:
@@ -41,8 +47,8 @@ class Admission:
 
 
 @dataclass(slots=True)
-class Places:
-    """Those that one request holds, until the end of a `with` block."""
+class Permits:
+    """The permits that one request holds. Leaving its `with` block gives them back."""
 
     admission: Admission
     count: int = 1

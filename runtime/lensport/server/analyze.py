@@ -14,8 +14,8 @@ from lensport.errors import LensportError
 from lensport.outputs.ndjson import LineEncoder, error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
-from lensport.server.bodies import Bodies, reader_left_of
-from lensport.server.monitor import Monitor
+from lensport.server.bodies import BodyReader, reader_left_of
+from lensport.server.metrics import Metrics
 from lensport.server.settings import Settings
 from lensport.service.body import typed
 from lensport.service.service import Service
@@ -34,11 +34,11 @@ class Analyze:
         settings: Settings,
         access: Access,
         admission: Admission,
-        bodies: Bodies,
-        monitor: Monitor,
+        bodies: BodyReader,
+        metrics: Metrics,
     ) -> None:
         self._service, self._settings, self._access = service, settings, access
-        self._admission, self._monitor = admission, monitor
+        self._admission, self._metrics = admission, metrics
         self._bodies = bodies
         self._encoder = LineEncoder(service.bundle.prompter.vocabulary)
 
@@ -46,16 +46,16 @@ class Analyze:
         self._access.check(request)
         self._service.engine.require_alive()
         with ExitStack() as stack:
-            places = stack.enter_context(self._admission.places())
+            permits = stack.enter_context(self._admission.acquire())
             prepared = self._bodies.process(request, self._service.prepare, admitted=True)
-            places.grow_to(prepared.request.slots)
+            permits.grow_to(prepared.request.slots)
             job = self._service.submit(prepared, reader_left_of(request))
             stack.pop_all()
         response.content_type = NDJSON
         # The second header tells nginx not to hold lines back.
         response.set_headers({"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"})
         lines = self._encoder.stream(prepared, self._service.events(prepared, job, self._settings.heartbeat))
-        response.stream = _Stream(_in_pieces(lines, job), partial(self._finish, request, job, places.count))
+        response.stream = _Stream(_in_pieces(lines, job), partial(self._finish, request, job, permits.count))
 
     def on_post_tokenize(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
@@ -76,12 +76,12 @@ class Analyze:
         self._access.check(request)
         response.data = self._bodies.process(request, _plain_transcript, admitted=False)
 
-    def _finish(self, request: falcon.Request, job: Job, places: int, outcome: str) -> None:
+    def _finish(self, request: falcon.Request, job: Job, permits: int, outcome: str) -> None:
         left = job.reader_left
         job.cancel()
-        self._admission.release(places)
+        self._admission.release(permits)
         outcome = "disconnected" if left and outcome != "done" else outcome
-        self._monitor.finish(request, 200, outcome, prompt_tokens=len(job.request.token_ids), positions=job.positions)
+        self._metrics.finish(request, 200, outcome, prompt_tokens=len(job.request.token_ids), positions=job.positions)
 
 
 def _plain_transcript(fields: object) -> bytes:
@@ -98,7 +98,7 @@ def _in_pieces(lines: Iterator[bytes], job: Job) -> Generator[bytes, None, None]
 
 
 class _Stream:
-    """A response body that always ends in `done` or `error`, and frees its place even if it is never read.
+    """A response body that always ends in `done` or `error`, and frees its permits even if it is never read.
 
     A generator would not do: one that never started runs no `finally`.
     """

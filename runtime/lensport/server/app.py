@@ -13,8 +13,8 @@ from lensport.outputs.ndjson import error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.analyze import NDJSON, Analyze, as_lensport_error
-from lensport.server.bodies import Bodies
-from lensport.server.monitor import Monitor
+from lensport.server.bodies import BodyReader
+from lensport.server.metrics import Metrics
 from lensport.server.options import read_settings
 from lensport.server.settings import Settings
 from lensport.server.status import Status
@@ -36,12 +36,12 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         for warning in service.warnings:
             log.warning("Warning: %s", warning)
         self.admission = Admission(settings.max_running, settings.max_waiting)
-        monitor = Monitor(service.engine, self.admission, self.access.check)
+        metrics = Metrics(service.engine, self.admission, self.access.check)
         cors: Any = falcon.CORSMiddleware(allow_origins=settings.cors_origin, expose_headers="Retry-After")
-        super().__init__(middleware=[monitor, cors] if settings.cors_origin else [monitor])
+        super().__init__(middleware=[metrics, cors] if settings.cors_origin else [metrics])
         status = Status(service, settings, self.admission, self.access.required)
-        bodies = Bodies(settings)
-        analyze = Analyze(service, settings, self.access, self.admission, bodies, monitor)
+        bodies = BodyReader(settings)
+        analyze = Analyze(service, settings, self.access, self.admission, bodies, metrics)
         vectors = VectorRoutes(service, self.access, self.admission, bodies)
         self.add_route("/", status, suffix="viewer")
         self.add_route("/viewer/{name}", status, suffix="module")
@@ -54,7 +54,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         self.add_route(routes.DECOMPOSE, vectors, suffix="decompose")
         self.add_route(routes.DIRECTION, vectors, suffix="direction")
         self.add_route("/openapi.json", status, suffix="openapi")
-        self.add_route("/metrics", monitor)
+        self.add_route("/metrics", metrics)
         self.add_error_handler(Exception, self._refuse)
         self.add_error_handler(falcon.HTTPError, self._refuse)
 

@@ -18,31 +18,35 @@ _LARGE_BYTES = 2**14
 _MOST_UNADMITTED = 4
 
 
-class Bodies:
-    """Large ones are parsed one at a time, on one thread: the allocator keeps each thread's largest use for it."""
+class BodyReader:
+    """Reads and parses request bodies.
+
+    Large bodies are parsed one at a time, on one thread, because the allocator keeps each thread's peak memory.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._worker = ThreadPoolExecutor(1, "lensport-bodies")
-        self._places = threading.BoundedSemaphore(_MOST_UNADMITTED)
+        self._queue_room = threading.BoundedSemaphore(_MOST_UNADMITTED)
 
     def process(self, request: falcon.Request, check: Callable[[Any], T], *, admitted: bool) -> T:
-        """`check` of the body's JSON, whatever the Content-Type says: curl's default would have Falcon read a form.
+        """Parse the body as JSON, and return what `check` makes of it.
 
-        Only a few large requests may wait that hold no place of the admission's.
+        The Content-Type is ignored, because curl's default would have Falcon read a form. At most four large bodies
+        may queue on routes that skip admission control, which is where `admitted` is false.
         """
         size = request.content_length or 0
         if size > self._limits.max_body_bytes:
             raise BodyTooLarge(self._limits.max_body_bytes)
         if size < _LARGE_BYTES:
             return check(parse_body(request.bounded_stream.read(), self._limits))
-        if not admitted and not self._places.acquire(blocking=False):
+        if not admitted and not self._queue_room.acquire(blocking=False):
             raise Unavailable(f"the server is already reading {_MOST_UNADMITTED} large bodies; retry soon")
         try:
             return self._worker.submit(self._process_large, request, check).result()
         finally:
             if not admitted:
-                self._places.release()
+                self._queue_room.release()
 
     def _process_large(self, request: falcon.Request, check: Callable[[Any], T]) -> T:
         if reader_left_of(request)():

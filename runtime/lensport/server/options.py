@@ -1,14 +1,16 @@
-"""The settings as Typer's options, which also read them from `LENSPORT_*` variables."""
+"""The settings as Typer options. Typer reads each one from its flag, or else from its `LENSPORT_*` variable."""
 
 import inspect
 import os
-from dataclasses import fields
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from lensport.errors import LensportError
 from lensport.server.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 _HELP = {
     "provider": "auto takes the first that works of CUDA, WebGPU and the CPU. A named one never falls back.",
@@ -48,33 +50,37 @@ _HELP = {
 }
 
 
-def setting_parameters(*, leave_out: frozenset[str] = frozenset()) -> list[inspect.Parameter]:
-    """For a command's signature."""
-    settings, parameters = {setting.name: setting for setting in fields(Settings)}, []
-    for name in (name for name in _HELP if name not in leave_out):
-        kind, default = (list[str], []) if name == "cors_origin" else (settings[name].type, settings[name].default)
-        annotation = Annotated[kind, typer.Option(help=_HELP[name], envvar=f"LENSPORT_{name.upper()}")]  # type: ignore[valid-type]
-        parameters.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-        )
-    return parameters
+def with_setting_options(command: Command) -> Command:
+    """Replace the `**options` in a command's signature with an option for each setting."""
+    own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+    parameters = [*own, *map(_option_for, _HELP)]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
+def _option_for(name: str) -> inspect.Parameter:
+    setting = Settings.__dataclass_fields__[name]
+    # Typer takes a repeatable option as a list.
+    kind, default = (list[str], []) if name == "cors_origin" else (setting.type, setting.default)
+    annotation = Annotated[kind, typer.Option(help=_HELP[name], envvar=f"LENSPORT_{name.upper()}")]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def settings_of(options: dict[str, Any]) -> Settings:
+    """The settings for options that Typer has read. The token has no flag, which every local user could see."""
+    token: dict[str, Any] = {"token": os.environ.get("LENSPORT_TOKEN")}
+    return Settings(**token | options)
 
 
 def read_settings(**given: Any) -> Settings:
-    """What is given and not None, then the environment, then the defaults."""
+    """The settings for an app that has no command line. Those left out, or None, come from their variables."""
     given = {name: value for name, value in given.items() if value is not None}
-
-    def collect(**values: Any) -> Settings:
-        # The token has no flag, which every user of the machine could read.
-        values["token"] = os.environ.get("LENSPORT_TOKEN")
-        return Settings(**values | given)
-
-    collect.__signature__ = inspect.Signature(setting_parameters(leave_out=frozenset(given)))  # type: ignore[attr-defined]
-    collect.__annotations__ = {name: p.annotation for name, p in inspect.signature(collect).parameters.items()}
-    command = typer.Typer(add_completion=False)
-    command.command()(collect)
+    cli = typer.Typer(add_completion=False)
+    cli.command("lensport")(with_setting_options(lambda **options: options))
+    command = typer.main.get_command(cli)
+    command.params = [option for option in command.params if option.name not in given]
     try:
-        settings: Settings = typer.main.get_command(command).main([], "lensport", standalone_mode=False)
+        return settings_of(command.make_context("lensport", []).params | given)
     except typer.BadParameter as error:
         raise LensportError(error.format_message()) from error
-    return settings

@@ -1,12 +1,12 @@
-"""`POST /v1/lens/activations`, `/decompose` and `/direction`. Each holds a place of the admission's while it works."""
+"""`POST /v1/lens/activations`, `/decompose` and `/direction`. Each holds an admission permit while it works."""
 
 import falcon
 
 from lensport.outputs.ndjson import encode
 from lensport.outputs.tensors import encode_vectors
 from lensport.server.access import Access
-from lensport.server.admission import Admission, Places
-from lensport.server.bodies import Bodies, reader_left_of
+from lensport.server.admission import Admission, Permits
+from lensport.server.bodies import BodyReader, reader_left_of
 from lensport.service.service import Service
 from lensport.service.vectors import VectorService
 
@@ -14,28 +14,28 @@ SAFETENSORS = "application/octet-stream"
 
 
 class VectorRoutes:
-    def __init__(self, service: Service, access: Access, admission: Admission, bodies: Bodies) -> None:
+    def __init__(self, service: Service, access: Access, admission: Admission, bodies: BodyReader) -> None:
         self._service, self._vectors = service, VectorService(service)
         self._access, self._admission, self._bodies = access, admission, bodies
 
     def on_post_activations(self, request: falcon.Request, response: falcon.Response) -> None:
-        with self._admit(request) as places:
+        with self._admit(request) as permits:
             prepared = self._bodies.process(request, self._service.checker.prepare_activations, admitted=True)
-            places.grow_to(prepared.request.slots)
+            permits.grow_to(prepared.request.slots)
             response.data = encode_vectors(self._vectors.activations(prepared, reader_left_of(request)))
             response.content_type = SAFETENSORS
 
     def on_post_decompose(self, request: falcon.Request, response: falcon.Response) -> None:
-        with self._admit(request) as places:
+        with self._admit(request) as permits:
             prepared = self._bodies.process(request, self._vectors.prepare_decomposition, admitted=True)
-            places.grow_to(prepared.activations.request.slots)
+            permits.grow_to(prepared.activations.request.slots)
             response.data = encode(self._vectors.decomposition(prepared, reader_left_of(request)))
 
     def on_post_direction(self, request: falcon.Request, response: falcon.Response) -> None:
         with self._admit(request):
             response.data = encode(self._bodies.process(request, self._vectors.direction, admitted=True))
 
-    def _admit(self, request: falcon.Request) -> Places:
+    def _admit(self, request: falcon.Request) -> Permits:
         self._access.check(request)
         self._service.engine.require_alive()
-        return self._admission.places()
+        return self._admission.acquire()

@@ -17,7 +17,7 @@ log = logging.getLogger("lensport")
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
-class Monitor:
+class Metrics:
     """Falcon middleware, and the `/metrics` resource. A stream is recorded when it closes, by `finish`."""
 
     def __init__(self, engine: Engine, admission: Admission, check_access: Callable[[falcon.Request], None]) -> None:
@@ -37,7 +37,7 @@ class Monitor:
         for name, text, read in (
             ("running", "Jobs in the engine's batch.", lambda: engine.running),
             ("waiting", "Jobs waiting for a place in it.", lambda: engine.waiting),
-            ("admitted", "Places held by open streams.", lambda: admission.taken),
+            ("admitted", "Admission permits held by open requests.", lambda: admission.taken),
         ):
             prometheus_client.Gauge(f"lensport_{name}", text, registry=registry).set_function(read)
 
