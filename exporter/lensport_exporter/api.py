@@ -13,11 +13,12 @@ from lensport.errors import LensportError
 from lensport_exporter.recipes import read_recipe
 from lensport_schemas.recipe import FitSettings, Recipe
 
-# Each fit setting's option.
+# This maps each fit setting to the name of its option.
 _FIT_OPTIONS = {name: name for name in FitSettings.__struct_fields__} | {"dtype": "fit_dtype"}
 
 
 def export(model: str | PathLike[str], out: str | PathLike[str], **options: Any) -> str:
+    """Do the work of `lensport.export`."""
     recipe = _recipe(model, options)
     with export_extra():
         from lensport_exporter import pipeline
@@ -25,7 +26,7 @@ def export(model: str | PathLike[str], out: str | PathLike[str], **options: Any)
 
 
 def fit(model: str | PathLike[str], out: str | PathLike[str], **options: Any) -> bool:
-    """Whether this process wrote the lens: under `torchrun`, only one does."""
+    """Do the work of `lensport.fit`. Returns whether this process wrote the lens, as only one does under `torchrun`."""
     if unused := [name for name in ("lens", "quantize", "allow_other_model") if name in options]:
         raise LensportError(f"{unused[0]} is an option of export, not of fit")
     recipe = _recipe(model, {"fit_dtype": options.pop("dtype", None), **options})
@@ -36,6 +37,7 @@ def fit(model: str | PathLike[str], out: str | PathLike[str], **options: Any) ->
 
 @contextmanager
 def export_extra() -> Iterator[None]:
+    """Prepare for importing the `export` extra inside the block. If it is missing, the error says how to install it."""
     for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
         os.environ.setdefault(name, value)
     # Importing and tracing make millions of lasting objects, which the collector would otherwise scan again and again.
@@ -47,7 +49,8 @@ def export_extra() -> Iterator[None]:
 
 
 def _recipe(model: str | PathLike[str], options: dict[str, Any]) -> Recipe:
-    options = {name: _plain(value) for name, value in options.items() if value not in (None, [], ())}
+    """Build a recipe from keyword options. An option that is None or an empty list counts as not given."""
+    options = {name: _plain(value) for name, value in options.items() if _is_given(value)}
     fit_options = {field: options.pop(name, None) for field, name in _FIT_OPTIONS.items()}
     if fit_options["sites"] is not None:
         fit_options["sites"] = blocks_of(fit_options["sites"])
@@ -58,8 +61,14 @@ def _recipe(model: str | PathLike[str], options: dict[str, Any]) -> Recipe:
     return read_recipe(os.fspath(model), options, fit_options)
 
 
+def _is_given(value: Any) -> bool:
+    return bool(value) if isinstance(value, list | tuple) else value is not None
+
+
 def _plain(value: Any) -> Any:
-    """Paths become text, and lenses by name become `NAME=SOURCE`."""
+    """Convert an option to plain values. Paths become text, arrays lists, and lenses by name `NAME=SOURCE`."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
     if isinstance(value, Mapping):
         return [f"{name}={source}" for name, source in value.items()]
     if isinstance(value, Sequence) and not isinstance(value, str):

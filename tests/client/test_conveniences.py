@@ -147,7 +147,7 @@ def test_a_grid_as_arrays_as_arrow_and_as_a_figure(lens):
 
 def test_export_and_fit_are_functions_with_the_commands_results(model, bundle, tmp_path):
     options = {name[2:].replace("-", "_"): value for name, value in zip(QUICK_FIT[::2], QUICK_FIT[1::2], strict=True)}
-    lensport.fit(model, tmp_path / "lens", sites=range(3), **options)
+    lensport.fit(model, tmp_path / "lens", sites=np.arange(3), **options)
     assert (tmp_path / "lens/transports.safetensors").read_bytes() == (bundle / "transports.safetensors").read_bytes()
     with pytest.raises(lensport.LensportError, match="promts"):
         lensport.export(model, tmp_path / "out", promts=2)
