@@ -1,4 +1,4 @@
-"""lensport's build-time half: fit a lens, trace a model, write and validate a bundle.
+"""The half of lensport that needs PyTorch. It fits lenses, traces models, and writes and validates bundles.
 
 Its public interface is the command line, recipes, `lensport.export` and `lensport.fit`.
 """

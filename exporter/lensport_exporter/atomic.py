@@ -1,4 +1,8 @@
-"""Files and folders that are replaced whole or not at all."""
+"""Replace files and folders either whole or not at all, even if the process is killed.
+
+New content is written under a temporary name, flushed to disk, and then renamed. A folder that can't be renamed, such
+as a mount point, has its files moved in one by one instead, in a way that a later run can finish.
+"""
 
 import ctypes
 import os
@@ -17,13 +21,17 @@ from lensport.bundle import layout
 from lensport.errors import LensportError
 
 WORK_INSIDE = ".lensport"
-# Under `WORK_INSIDE`: a whole new folder whose files are being moved in, and the names of the old files that it lacks.
-_READY, _STALE = "ready", "stale.json"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Under `WORK_INSIDE`, these are the new folder whose files are being moved in, and the list of old files to delete.
+_READY = "ready"
+_STALE = "stale.json"
+# These are Linux's constants for `renameat2`.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to write. It takes the place of `path` only if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -41,7 +49,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def link_or_copy(source: Path, path: Path) -> None:
-    """A hard link costs no space, but can't cross file systems."""
+    """Make `path` a hard link to `source`, which costs no space, or a copy if they are on different file systems."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.hardlink_to(source.resolve())
@@ -51,7 +59,7 @@ def link_or_copy(source: Path, path: Path) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """An output folder. Work in progress lies beside it, or inside if it can't be renamed, as a mount point can't."""
+    """An output folder. Work in progress is kept beside it, or `inside` it if the folder can't be renamed."""
 
     folder: Path
     inside: bool
@@ -62,13 +70,15 @@ class Destination:
         return cls(folder, folder.is_dir() and (folder == Path.cwd() or not _reachable_by_rename(folder)))
 
     def work(self, suffix: str, *, hidden: bool = True) -> Path:
+        """Return the path for one kind of work in progress, such as `.OUT.partial` beside the folder."""
+        dot = "." if hidden else ""
         if self.inside:
-            return self.folder / WORK_INSIDE / ("." * hidden + suffix)
-        return self.folder.with_name("." * hidden + f"{self.folder.name}.{suffix}")
+            return self.folder / WORK_INSIDE / f"{dot}{suffix}"
+        return self.folder.with_name(f"{dot}{self.folder.name}.{suffix}")
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Keep a second lensport from writing the same folder. The lock dies with its process."""
+        """Keep a second lensport from writing the same folder. The lock ends with its process."""
         path = self.work("lock")
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path)
@@ -86,7 +96,10 @@ class Destination:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """An empty folder whose files take the place of all the folder's if the block succeeds. Hold `exclusive`."""
+        """Yield an empty folder, whose files replace all of the destination's if the block succeeds.
+
+        The caller must hold `exclusive`.
+        """
         stage = self.work("partial")
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir()
@@ -113,13 +126,13 @@ def finish_interrupted_move(folder: Path) -> None:
 
 
 def file_names(folder: Path) -> set[str]:
-    """All the files under a folder, but for our own work in progress."""
+    """Return the relative paths of all the files under a folder, except for lensport's own work in progress."""
     found = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
     return {path.as_posix() for path in found if path.parts[0] != WORK_INSIDE}
 
 
 def _reachable_by_rename(folder: Path) -> bool:
-    """`os.path.ismount` misses a bind mount, which is what a Docker volume often is."""
+    """Try a rename from beside the folder into it. `os.path.ismount` would miss a bind mount, such as Docker's."""
     probe = f".lensport-probe-{os.getpid()}"
     try:
         (folder.parent / probe).mkdir()
@@ -132,7 +145,11 @@ def _reachable_by_rename(folder: Path) -> bool:
 
 
 def _move_files(stage: Path, folder: Path) -> None:
-    """Until the stage is renamed, the old files are untouched. After that, the move is finished, now or later."""
+    """Move the stage's files into the folder.
+
+    Until the stage is renamed, the old files are untouched. After that the move will be finished, now or by a later
+    run.
+    """
     write_json(folder / WORK_INSIDE / _STALE, sorted(file_names(folder) - file_names(stage)))
     try:
         stage.rename(folder / WORK_INSIDE / _READY)
@@ -143,8 +160,12 @@ def _move_files(stage: Path, folder: Path) -> None:
 
 
 def _move_ready_files(folder: Path) -> None:
-    """It may be run again from any point. The manifest goes last, so that a mix of two bundles fails its hashes."""
-    ready, stale = folder / WORK_INSIDE / _READY, folder / WORK_INSIDE / _STALE
+    """Delete the stale files and move the new ones in. This can be run again after a stop at any point.
+
+    The manifest goes last, so that a mix of two bundles fails its hashes.
+    """
+    ready = folder / WORK_INSIDE / _READY
+    stale = folder / WORK_INSIDE / _STALE
     if ready.is_dir():
         # The folder may have come from anywhere, so only names that really lie in it count.
         for name in file_names(folder) & msgspec.json.decode(stale.read_bytes(), type=set[str]):
@@ -157,7 +178,10 @@ def _move_ready_files(folder: Path) -> None:
 
 
 def _exchange(stage: Path, folder: Path) -> None:
-    """In one step on Linux. Elsewhere a kill between the renames leaves the old folder as `NAME.previous`."""
+    """Swap the two folders.
+
+    Linux does that in one step. Elsewhere, a kill between the renames leaves the old folder as `NAME.previous`.
+    """
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if rename and rename(_AT_FDCWD, bytes(stage), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
         return

@@ -1,4 +1,4 @@
-"""Temporary changes to how a model runs: other forward functions, other attention, taps on its blocks."""
+"""Change how a PyTorch model runs for the length of a `with` block, without changing its code."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,6 +13,7 @@ _ABSENT = object()
 
 @contextmanager
 def attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute on one object, and restore or delete it afterwards."""
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -26,6 +27,7 @@ def attribute(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def forwards(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Replace the `forward` of each of these modules."""
     with ExitStack() as stack:
         for module, forward in replacements.items():
             stack.enter_context(attribute(module, "forward", forward))
@@ -34,6 +36,7 @@ def forwards(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[N
 
 @contextmanager
 def hooks(modules: Iterable[nn.Module], hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
+    """Call `hook(module, args, output)` after each of these modules. Any result but None replaces the output."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_hook(hook))
@@ -56,7 +59,7 @@ def attention(
 
 
 def residual_of(block_output: Any) -> Any:
-    """Older blocks return their residual first in a tuple."""
+    """Return the residual from a block's output. Older blocks return it as the first item of a tuple."""
     return block_output[0] if isinstance(block_output, tuple | list) else block_output
 
 

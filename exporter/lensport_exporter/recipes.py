@@ -1,4 +1,4 @@
-"""A recipe from the command line, a TOML file or a bundle's manifest, and the form that a manifest records."""
+"""Read an export's recipe from the command line, a TOML file or a bundle's manifest."""
 
 import tomllib
 from pathlib import Path
@@ -13,7 +13,7 @@ from lensport_schemas.recipe import Recipe
 
 
 def read_recipe(source: str, options: dict[str, Any], fit_options: dict[str, Any]) -> Recipe:
-    """`source` is a model, a recipe or a manifest. Options that are not None overrule it."""
+    """Build a recipe from a model, a TOML file or a manifest. Options that are not None override that `source`."""
     path = Path(source)
     if path.name == layout.MANIFEST:
         base = msgspec.to_builtins(read_manifest(path.parent)[0].lensport.recipe)
@@ -30,7 +30,7 @@ def read_recipe(source: str, options: dict[str, Any], fit_options: dict[str, Any
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    """A path in a recipe is relative to the recipe, wherever such a file exists."""
+    """Read a recipe file. A path in it is relative to the recipe, if a file exists there."""
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -46,7 +46,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _beside(recipe: Path, value: Any) -> Any:
-    """For a path, a `NAME=PATH`, or a list of those."""
+    """Resolve a path, a `NAME=PATH`, or a list of those against the recipe's folder."""
     if isinstance(value, list):
         return [_beside(recipe, each) for each in value]
     if not isinstance(value, str):

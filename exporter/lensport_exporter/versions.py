@@ -7,4 +7,5 @@ EXPORT = (*FIT, "jinja2", "onnx", "onnx-ir", "onnxscript")
 
 
 def versions(names: tuple[str, ...]) -> dict[str, str]:
+    """Return the installed version of each of these libraries."""
     return {name: metadata.version(name) for name in sorted(names)}

@@ -1,4 +1,9 @@
-"""The long loop of a fit: rows of J, shared among the group, summed by the leader and saved as it goes."""
+"""The main loop of an exact fit, which computes rows of J, adds them to the checkpoint, and saves it now and then.
+
+Each prompt's J is computed in *bands* of rows. Under `torchrun`, every process computes its own *stripe* of a band,
+which is one sweep, and the leader receives the whole band. For example, two processes with sweeps of 64 rows take rows
+0 to 63 and 64 to 127 of the first band.
+"""
 
 import signal
 import threading
@@ -25,14 +30,17 @@ from lensport_exporter.fit.processes import ProcessGroup
 from lensport_exporter.model.structure import ModelStructure
 from lensport_schemas.recipe import Method
 
+# A checkpoint is saved after every band if that takes at most this share of the time, and otherwise less often.
 _SHARE_OF_TIME_SAVING = 0.02
 SECONDS_BETWEEN_SAVES = 30
-_SECONDS_TO_ESTIMATE, _LONG_FIT_SECONDS = 10, 600
+# After 10 seconds the time left can be estimated. If it is over 10 minutes, the quick method is suggested.
+_SECONDS_TO_ESTIMATE = 10
+_LONG_FIT_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
 class _Band:
-    """Rows `first ..` of one prompt, as a `Sweep`'s sums."""
+    """Finished rows of one prompt's J, from row `first` on. `rows` has the shape of `Sweep.sums`."""
 
     prompt: int
     first: int
@@ -43,7 +51,7 @@ class _Band:
 
 @dataclass(frozen=True, slots=True)
 class _UnderWay:
-    """This process's sweep between two blocks, when the prompt's `rows_done` are worth that many whole rows."""
+    """A report from between two blocks of a sweep. The prompt's work so far is worth `rows_done` whole rows."""
 
     prompt: int
     rows_done: float
@@ -51,18 +59,22 @@ class _UnderWay:
 
 
 def valid_positions(token_ids: list[int], skip: int) -> int:
+    """Count a prompt's positions that enter the average: all but the first `skip` and the last."""
     return max(0, len(token_ids) - 1 - skip)
 
 
 def lead(
     structure: ModelStructure, checkpoint: Checkpoint, group: ProcessGroup, batching: RowBatching, folder: Path
 ) -> None:
-    """Bring `checkpoint` to the end of its prompts. Ctrl-C saves it first."""
-    progress, width = checkpoint.progress, structure.width
+    """Run the fit as its leader, until `checkpoint` includes all its prompts. Ctrl-C saves it before stopping."""
+    progress = checkpoint.progress
+    width = structure.width
     lengths = [valid_positions(ids, progress.identity.skip_first) for ids in progress.prompts]
-    saved, cost = time.monotonic(), 0.0
+    saved = time.monotonic()
+    cost = 0.0
 
     def work(prompt: int, rows: float) -> int:
+        """Measure the work up to so many rows of a prompt, as rows times positions."""
         return width * sum(lengths[:prompt]) + int(rows * sum(lengths[prompt : prompt + 1]))
 
     total, done = work(len(lengths), 0), work(progress.prompts_done, progress.rows_done)
@@ -75,11 +87,12 @@ def lead(
             else:
                 show(work(event.prompt, event.rows_done))
                 wait = SECONDS_BETWEEN_SAVES
-            stopping, start = interrupted.is_set(), time.monotonic()
+            stopping = interrupted.is_set()
+            start = time.monotonic()
             if stopping or start - saved >= wait:
                 checkpoint.save(folder)
                 cost = time.monotonic() - start
-                # A group's sweeps are short, since only the leader could save its own.
+                # Only the leader could save its sweep, so a group uses short sweeps and saves none.
                 if isinstance(event, _UnderWay) and group.size == 1:
                     sweep_file.save_sweep(folder, progress, event.prompt, event.sweep)
                 saved = time.monotonic()
@@ -99,8 +112,10 @@ def bands(
     batching: RowBatching,
     folder: Path,
 ) -> Iterator[_Band | _UnderWay]:
-    """All that `progress` still lacks. Each member computes its stripe of a band, and the leader gets the sum."""
-    identity, width, first_row = progress.identity, structure.width, progress.rows_done
+    """Compute the bands that `progress` still lacks. Every process runs this, and only the leader gets them whole."""
+    identity = progress.identity
+    width = structure.width
+    first_row = progress.rows_done
     may_restore = group.size == 1
     heap.keep_freed_memory()
     for index in range(progress.prompts_done, len(progress.prompts)):
@@ -108,15 +123,14 @@ def bands(
         if not (positions := valid_positions(ids, identity.skip_first)):
             continue
         heap.return_freed_memory()
+        signs = random_signs(identity.seed, index, width, positions) if identity.estimator == "same_position" else None
         jacobian = PromptJacobian(
             structure,
             ids,
             blocks=identity.sites,
             skip=identity.skip_first,
             batch=batching.batch,
-            signs=random_signs(identity.seed, index, width, positions)
-            if identity.estimator == "same_position"
-            else None,
+            signs=signs,
             relevance=identity.method != "jacobian",
             clusters=torch.from_numpy(clusters) if clusters.size else None,
         )
@@ -134,19 +148,21 @@ def bands(
                     yield _UnderWay(index, first + share * count, sweep)
                 stripe.copy_(sweep.sums)
             group.sum_to_leader(rows)
-            yield _Band(index, first, rows.cpu(), jacobian.residual_sums, sizes)
+            yield _Band(index, first, rows.cpu(), residual_sums=jacobian.residual_sums, cluster_sizes=sizes)
         first_row = 0
         del jacobian
     heap.return_freed_memory()
 
 
 def _add(checkpoint: Checkpoint, band: _Band, positions: int) -> None:
+    """Add a band to the checkpoint. A prompt's last band also counts the prompt, its positions and its residuals."""
     if not band.rows.isfinite().all():
         raise LensportError(
             f"the Jacobian of prompt {band.prompt + 1} is not finite; fit in float32, or drop that prompt"
         )
     progress = checkpoint.progress
-    half, end = sum(progress.counts) % 2, band.first + band.rows.shape[2]
+    half = sum(progress.counts) % 2
+    end = band.first + band.rows.shape[2]
     checkpoint.add(half, band.first, band.rows.numpy())
     progress.prompts_done, progress.rows_done = band.prompt, end
     if end == band.rows.shape[3]:
@@ -160,8 +176,9 @@ def _add(checkpoint: Checkpoint, band: _Band, positions: int) -> None:
 
 @contextmanager
 def _progress(method: Method, total: int, first: int) -> Iterator[Callable[[int], None]]:
-    """A progress bar that, once the fit proves long, names the quick method."""
-    start, named = time.monotonic(), False
+    """Show a progress bar, and suggest the mean-field method once if the fit proves long."""
+    start = time.monotonic()
+    named = False
     quick = "mean-field" if method == "jacobian" else "mean-field-relevance"
     with progress_bar("Fitting", total, first) as show:
 
@@ -183,7 +200,7 @@ def _progress(method: Method, total: int, first: int) -> Iterator[Callable[[int]
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """A first Ctrl-C only sets the event, so that the sums are never caught half updated. A second is immediate."""
+    """Make a first Ctrl-C only set an event, so that the sums are never half updated. A second one is immediate."""
     event = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield event

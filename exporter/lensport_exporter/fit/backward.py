@@ -1,4 +1,9 @@
-"""Cheaper backward passes for norms, feed-forward layers and attention, worked out once for all cotangents."""
+"""Backward passes for norms, feed-forward layers and attention that are cheaper than autograd's.
+
+A fit sends thousands of gradients back through one forward pass. A layer's *pullback* maps the gradient of its output
+to that of its input. It is linear, and all that it needs from the forward pass can be worked out once, where autograd
+would repeat that work for every gradient. Layers with no rule here still go through autograd.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,15 +27,18 @@ Pullback = Callable[[Tensor], Tensor | tuple[Tensor, ...]]
 
 @contextmanager
 def quick_pullbacks(structure: ModelStructure, *, relevance: bool = False) -> Iterator[dict[nn.Module, FeedForward]]:
-    """For one forward pass whose backward passes run under `vmap`. Collects the feed-forward layers that it took.
+    """Give norms and feed-forward layers their quick pullbacks, for one forward pass inside the `with` block.
 
-    With `relevance`, gradients follow the R-lens's rules.
+    Yields a dictionary that fills with the feed-forward layers that were recognised. With `relevance`, the gradients
+    follow the R-lens's rules.
     """
     rules = Relevance(structure) if relevance else None
-    candidates, taken = find_feed_forwards(structure), {}
+    candidates = find_feed_forwards(structure)
+    taken = {}
     calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def replace(module: nn.Module, args: Any, output: Any) -> Any:
+        """Record a linear layer's call, or swap the pullback of a norm or feed-forward module that has just run."""
         if module in structure.linears:
             calls[module] = args[0], output
             return None
@@ -66,16 +74,30 @@ def quick_pullbacks(structure: ModelStructure, *, relevance: bool = False) -> It
 def quick_attention(
     layer: Attention, earlier: tuple[Tensor, Tensor], query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
-    """`layer` on a batch of one, after the constant keys and values of `earlier` positions."""
-    (_, heads, length, _), groups = query.shape, layer.key_heads
+    """Compute attention for a batch of one, after the constant keys and values of `earlier` positions.
+
+    With the weights `P = softmax(scale * Q K^T)` and the output `O = P V`, a gradient G of O pulls back as
+
+        dS = scale * P * (G V^T - rowsum(G * O))
+        dQ = dS K,   dK = dS^T Q,   dV = P^T G
+
+    A soft cap c multiplies dS by `1 - (S / c)^2`, where S are the capped scores. `query`, `key` and `value` are
+    `[1, heads, length, head width]`, and the output is `[1, length, heads, head width]`.
+    """
+    (_, heads, length, _) = query.shape
+    groups = layer.key_heads
     keys, values = (torch.cat([before, own.detach()], 2) for before, own in zip(earlier, (key, value), strict=True))
     weights, scores = (part[0] for part in layer.weigh(query.detach(), keys))
     slopes = weights * layer.scale * (1 - (scores / layer.softcap).square() if layer.softcap else 1)
-    queries, keys, values = query.detach().reshape(groups, -1, layer.key_width), keys[0], values[0]
-    mixed, own_weights = weights @ values, weights[..., -length:].mT.contiguous()
+    queries = query.detach().reshape(groups, -1, layer.key_width)
+    keys = keys[0]
+    values = values[0]
+    mixed = weights @ values
+    own_weights = weights[..., -length:].mT.contiguous()
 
     def pullback(gradient: Tensor) -> tuple[Tensor, ...]:
-        # As [groups, queries, rows, ...], the rows join the axis before or after them, and each product is one call.
+        # In the layout [groups, queries, rows, ...], the rows can be merged with the axis before or after them. Each
+        # product is then one call for all the rows.
         rows = len(gradient)
         grouped = gradient[:, 0].permute(2, 1, 0, 3).contiguous().view(groups, -1, rows, layer.value_width)
         to_scores = (grouped.flatten(1, 2) @ values.mT).unflatten(1, (-1, rows))
@@ -90,7 +112,7 @@ def quick_attention(
 
 
 class _Replaced(torch.autograd.Function):
-    """`output`, whose gradient reaches the `inputs` by `pullback`."""
+    """Passes `output` on unchanged, and sends its gradient to the `inputs` through `pullback`."""
 
     @staticmethod
     def forward(ctx: Any, pullback: Pullback, output: Tensor, *inputs: Tensor) -> Tensor:
@@ -104,7 +126,7 @@ class _Replaced(torch.autograd.Function):
 
 
 class _AllRows(torch.autograd.Function):
-    """Hands `pullback` all of `vmap`'s rows as a first axis. `vmap` itself would copy a batched product's matrices."""
+    """Calls `pullback` with all of `vmap`'s rows as a first axis, since `vmap` would copy matrices for each row."""
 
     @staticmethod
     def forward(pullback: Pullback, gradient: Tensor) -> Any:

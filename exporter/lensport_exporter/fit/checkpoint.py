@@ -1,8 +1,8 @@
-"""A fit's running sums, saved so that it can be resumed or extended.
+"""A fit's running sums, saved so that the fit can be resumed or extended.
 
-Small sums lie in `checkpoint.safetensors` itself. Large ones lie beside it in shards of rows, and a save writes only
-the shards that changed, under new names. So the old checkpoint is whole until the file that lists them is replaced.
-A mean-field fit has no such sums. It keeps a file for each finished block beside the checkpoint instead.
+Small sums are kept in `checkpoint.safetensors` itself. Large ones are kept beside it in *shards* of rows, and a save
+writes only the shards that changed, under new names. So the old checkpoint stays whole until the file that lists the
+shards is replaced. A mean-field fit has no such sums, and keeps a file for each finished block instead.
 """
 
 import shutil
@@ -24,17 +24,19 @@ from lensport_exporter.lenses.transports import CHECKPOINT
 from lensport_schemas.recipe import MEAN_FIELD_METHODS, Estimator, Method
 
 _FORMAT = 3
+# Sums that are larger than this go into shards of about this size.
 _SHARD_BYTES = 2**27
 _SHARDS = "checkpoint-*.npy"
 BLOCK_FILES = "checkpoint-block-*.safetensors"
-# In the order in which they are hashed.
+# The checksum covers these tensors, in this order.
 _TENSORS = ("halves", "residual_sums", "clusters", "sizes")
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
-    """What must not change between the parts of one fit. Centering may: the means are always kept.
+    """The settings that must not change when a fit is resumed.
 
-    `sites` end with the target block.
+    `weights` and `config` are fingerprints of the model, and `sites` end with the target block. Centering is not among
+    the settings, since the means are always kept.
     """
 
     weights: str
@@ -52,6 +54,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     cluster_prompts: int | None = None
 
 
+# An error calls these settings by these names. Any other setting is called by its option.
 _NAMES = {
     "weights": "model (its weights)",
     "config": "model (its config)",
@@ -61,7 +64,7 @@ _NAMES = {
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """Rows `first .. first + count` of one part of the sums, at every site."""
+    """A file with `count` rows from `first` of one part of the sums, at every site. Each save is a new `generation`."""
 
     part: int
     first: int
@@ -75,7 +78,11 @@ class Shard(msgspec.Struct, frozen=True):
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    """`prompts_done` counts skipped prompts too. The next prompt has its first `rows_done` rows summed."""
+    """How far a fit has come. It is stored as JSON in the checkpoint's metadata.
+
+    `prompts_done` includes skipped prompts, and the next prompt has its first `rows_done` rows summed. `counts` has the
+    number of prompts in each half, and `positions` their valid positions in all.
+    """
 
     format_version: int = _FORMAT
     identity: Identity
@@ -91,7 +98,11 @@ class Progress(msgspec.Struct, kw_only=True):
 
 @dataclass(slots=True)
 class Checkpoint:
-    """Usable prompts go to the two halves in turn, and `progress.counts` says how many each has."""
+    """A fit's progress and its sums.
+
+    Usable prompts go to two *halves* in turn, so that comparing the halves shows how settled the lens is. J++ has a
+    further sum for each cluster. Each half or cluster is one *part* of `sums`.
+    """
 
     progress: Progress
     sums: NDArray[np.float32]  # [2 halves and any clusters, sites but the target, out, in]
@@ -106,6 +117,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read a folder's checkpoint, and refuse it if it is damaged or too new."""
         path = folder / CHECKPOINT
         try:
             file = TensorFile(path)
@@ -132,12 +144,13 @@ class Checkpoint:
         return self.sums[2:]
 
     def add(self, half: int, first: int, rows: NDArray[np.float32]) -> None:
-        """`rows` are a `Sweep`'s sums."""
+        """Add rows from `first` on, in the shape of `Sweep.sums`, to one half and to the clusters."""
         for part, values in zip((half, *range(2, len(self.sums))), rows, strict=True):
             self.sums[part, :, first : first + rows.shape[2]] += values
             self.changed |= {(part, row) for row in range(first, first + rows.shape[2])}
 
     def save(self, folder: Path) -> None:
+        """Save the checkpoint so that a crash at any moment leaves either the old one or the new one."""
         progress = self.progress
         tensors: dict[str, NDArray[Any]] = {}
         if self.sums.nbytes <= _SHARD_BYTES and not progress.shards:
@@ -154,6 +167,7 @@ class Checkpoint:
         self.changed.clear()
 
     def require_identity(self, wanted: Identity, folder: Path) -> None:
+        """Refuse to continue with other settings, naming the first that differs."""
         # A changed target changes the sites too, so it is named first.
         for setting in ("target_block", *Identity.__struct_fields__):
             if (ours := getattr(wanted, setting)) != (theirs := getattr(self.progress.identity, setting)):
@@ -161,7 +175,7 @@ class Checkpoint:
                 raise _changed(folder, f"the {name} changed from {theirs} to {ours}")
 
     def adopt_prompts(self, prompts: list[list[int]], folder: Path) -> None:
-        """The corpus may grow, but what is already summed must still be its start."""
+        """Take a new list of prompts. It may be longer, but must start with the prompts that are already summed."""
         used = self.progress.prompts[: self.progress.prompts_done + bool(self.progress.rows_done)]
         for number, (theirs, ours) in enumerate(zip(used, prompts, strict=False), 1):
             if theirs != ours:
@@ -172,15 +186,15 @@ class Checkpoint:
 
     @classmethod
     def _zeros(cls, progress: Progress, width: int) -> Self:
-        sources, clusters = len(progress.identity.sites) - 1, CLUSTERS * (progress.identity.method == "jpp")
+        sources = len(progress.identity.sites) - 1
+        clusters = CLUSTERS if progress.identity.method == "jpp" else 0
         parts = 0 if progress.identity.method in MEAN_FIELD_METHODS else 2 + clusters
-        sums = np.zeros((parts, sources, width, width), np.float32)
         return cls(
-            progress,
-            sums,
-            np.zeros((sources + 1, width)),
-            np.zeros(0, np.float32),
-            np.zeros((sources, clusters), np.int64),
+            progress=progress,
+            sums=np.zeros((parts, sources, width, width), np.float32),
+            residual_sums=np.zeros((sources + 1, width)),
+            clusters=np.zeros(0, np.float32),
+            cluster_sizes=np.zeros((sources, clusters), np.int64),
         )
 
     def _fill(self, tensors: dict[str, NDArray[Any]], folder: Path) -> None:

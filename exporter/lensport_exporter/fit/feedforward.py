@@ -1,4 +1,13 @@
-"""A feed-forward layer `down(f(up_1 x, up_2 x, ...))`, for any elementwise `f`, as a linear map at each position."""
+"""Treat a feed-forward layer as a linear map at each position.
+
+The layer is `down(f(up_1 x, up_2 x, ...))`, for any elementwise f. Its Jacobian at a position is therefore
+
+    down @ sum over k of diag(slope_k) @ up_k
+
+where `slope_k` is the derivative of f in its argument k. Pulling one row back through those factors costs
+`width * hidden` multiplications for each matrix. *Collapsing* the layer multiplies the factors out, at a cost of
+`width * width * hidden` for each position, after which a row costs only `width * width`.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -14,7 +23,7 @@ from lensport_exporter.model.structure import ModelStructure
 
 @dataclass(slots=True)
 class FeedForward:
-    """At position s its Jacobian is `down @ sum of diag(slopes[k][s]) @ ups[k]`."""
+    """A feed-forward layer, linearized at each position of one prompt. `jacobians` are set while it is collapsed."""
 
     down: Tensor  # [width, hidden]
     ups: list[Tensor]  # each [hidden, width]
@@ -22,7 +31,7 @@ class FeedForward:
     jacobians: Tensor | None = None  # [positions, width, width]
 
     def pullback(self, gradient: Tensor) -> Tensor:
-        """`[rows, ..., positions, width]` to the same shape."""
+        """Map gradients of the output to gradients of the input. Both are `[rows, ..., positions, width]`."""
         rows = gradient.reshape(len(gradient), -1, gradient.shape[-1])
         if self.jacobians is not None:
             return torch.bmm(rows.transpose(0, 1), self.jacobians).transpose(0, 1).reshape(gradient.shape)
@@ -31,14 +40,15 @@ class FeedForward:
         return sum(others, first).reshape(gradient.shape)
 
     def pays_to_collapse(self, rows: int) -> bool:
-        """Forming the Jacobians costs as much as one product of `width` rows, and then spares two or three a row."""
+        """Say whether collapsing would save at least a tenth of the work of pulling back this many rows."""
         width, hidden = self.down.shape
         return width * (hidden + rows) < 0.9 * rows * hidden * (1 + len(self.ups))
 
     @contextmanager
     def collapsed(self, room: Tensor) -> Iterator[None]:
-        """Meanwhile, pull back through the Jacobians themselves, which are kept in `room`."""
-        ups, down = [up.clone(memory_format=torch.contiguous_format) for up in self.ups], self.down.clone()
+        """Compute the Jacobians into `room`, `[positions, width, width]`, and use them inside the `with` block."""
+        ups = [up.clone(memory_format=torch.contiguous_format) for up in self.ups]
+        down = self.down.clone()
         scaled = torch.empty_like(ups[0])
         for position, jacobian in enumerate(room):
             torch.mul(ups[0], self.slopes[0][position, :, None], out=scaled)
@@ -53,7 +63,10 @@ class FeedForward:
 
 
 def find_feed_forwards(structure: ModelStructure) -> list[nn.Module]:
-    """Modules of one input that hold several linear layers, and no experts. `linearize` has the last word."""
+    """List the modules that may be feed-forward layers: those with one input, several linear layers and no experts.
+
+    `linearize` later confirms or rejects each of them.
+    """
     return [
         module
         for block in structure.blocks
@@ -65,13 +78,18 @@ def find_feed_forwards(structure: ModelStructure) -> list[nn.Module]:
 
 
 def linearize(x: Tensor, output: object, calls: list[tuple[Linear, Tensor, Tensor]]) -> FeedForward | None:
-    """`calls` are its linear layers in order, each with its input and output. None unless autograd agrees."""
+    """Linearize a module that has just turned `x` into `output`, or return None if it is no feed-forward layer.
+
+    `calls` are its linear layers in the order in which they ran, each with its input and output. The result is accepted
+    only if it pulls a random gradient back as autograd does.
+    """
     if len(calls) < 2 or not isinstance(output, Tensor) or output.shape != x.shape:
         return None
     *ups, (down, mixed, _) = calls
     width, hidden = down.weight.shape
     if any(layer.weight.shape[1] != width or len(layer.weight) % hidden for layer, _, _ in ups):
         return None
+    # Since f is elementwise, the gradient of the sum of its outputs holds each element's own slope.
     slopes = torch.autograd.grad(mixed.sum(), [out for _, _, out in ups], retain_graph=True, materialize_grads=True)
     layer = FeedForward(
         down.weight,

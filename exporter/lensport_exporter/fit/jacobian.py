@@ -1,11 +1,19 @@
-"""One prompt's contribution to J, some rows at a time.
+"""Compute one prompt's contribution to J, some rows at a time.
 
-With B(t, s) = d h_last[t] / d h[s] and the valid positions P = skip .. T-2:
+Let `B(t, s) = d h_target[t] / d h[s]` be the Jacobian of the target block's output at position t with respect to a
+site's residual at position s. The *valid* positions P leave out the first `skip`, which act as attention sinks, and the
+last. The two estimators are:
 
-    future_integrated   the sum of B(t, s) over s and t in P, over the size of P
+    future_integrated   the sum of B(t, s) over s and t in P, divided by the size of P
     same_position       the mean of B(s, s) over P
 
-J++ also wants the same sums over the positions s of each cluster. Those come from the same backward passes.
+Put a gradient of 1 on output dimension i at every valid position, and run one backward pass. The gradient that arrives
+at position s is row i of the sum of B(t, s) over t, so its mean over s is row i of the first estimator. For the second,
+position t gets a random sign in place of 1, and the gradient at s is multiplied by the sign of s. The terms with t
+other than s then cancel on average.
+
+One backward pass gives its row at every site, so a prompt costs one forward pass and `width` backward passes. J++ also
+needs the sums over the positions of each cluster, and those come from the same passes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +33,7 @@ from lensport_exporter.model.structure import ModelStructure
 
 @dataclass(slots=True)
 class Sweep:
-    """Some rows of J on their way back. Their `gradients` have reached the output of `block`."""
+    """Some rows of J, from row `first`, on their way back. Their `gradients` have reached the output of `block`."""
 
     first: int
     block: int
@@ -34,12 +42,14 @@ class Sweep:
 
 
 class PromptJacobian:
-    """A forward pass over the valid positions, cut at each block's output and kept for many backward passes.
+    """One prompt's forward pass, cut at each block's output and kept for many backward passes.
 
     The skipped positions can't depend on later ones, so they enter only as constant keys and values. A recurrent
-    layer's state has no such shortcut: there all positions are run, and the skipped ones get a weight of zero.
-    `blocks` ascend and end with the target. `signs` `[width, positions]` selects `same_position`. `relevance` selects
-    the R-lens's rules, and `clusters` are J++'s.
+    layer's state has no such shortcut, so in a hybrid all positions are run, and the skipped ones get a weight of zero.
+
+    `blocks` are ascending, and end with the target. One backward pass takes `batch` rows. Giving `signs`, which are
+    `[width, valid positions]`, selects `same_position`. `relevance` selects the R-lens's rules, and `clusters` are
+    J++'s.
     """
 
     def __init__(
@@ -57,7 +67,9 @@ class PromptJacobian:
         ids = torch.tensor([token_ids[:-1]], device=structure.model.device)
         start = 0 if structure.recurrent else skip
         whole, prefix = _whole_pass(structure, ids, start)
-        self._blocks, self._batch, self._modules = list(blocks), batch, structure.blocks
+        self._blocks = list(blocks)
+        self._batch = batch
+        self._modules = structure.blocks
         self._outputs: dict[int, Tensor] = {}
         self._leaves: dict[int, Tensor] = {}
 
@@ -67,7 +79,8 @@ class PromptJacobian:
         def cut(block: int, residual: Tensor) -> Tensor:
             if block < blocks[0]:
                 return residual
-            self._outputs[block], self._leaves[block] = residual, residual.detach().requires_grad_()
+            self._outputs[block] = residual
+            self._leaves[block] = residual.detach().requires_grad_()
             return self._leaves[block].clone()
 
         positions = torch.arange(start, ids.shape[1], device=ids.device)[None]
@@ -82,17 +95,18 @@ class PromptJacobian:
         self._signs = torch.ones(structure.width, self._valid) if signs is None else signs
         self.residual_sums = torch.stack([whole[block][0, skip:].double().sum(0) for block in blocks]).cpu()
         sources = [whole[block][0, skip:] for block in blocks[:-1]]
-        # [blocks but the target, clusters, valid positions]
+        # This is `[blocks but the target, clusters, valid positions]`, and is 1 where a position is in a cluster.
         self.members = torch.zeros(len(sources), 0, self._valid) if clusters is None else memberships(clusters, sources)
 
     def rows(self, first: int, count: int) -> Tensor:
-        """Rows `first .. first + count` of J for each block but the target: `[blocks, count, width]`, float32."""
+        """Return `count` rows of J from `first`, for each block but the target, as float32 `[blocks, count, width]`."""
         sweep = self.start(first, count)
         for _ in self.advance(sweep):
             pass
         return sweep.sums[0]
 
     def start(self, first: int, count: int) -> Sweep:
+        """Begin a sweep of `count` rows from `first`, with their gradients at the target block's output."""
         *sources, last = self._blocks
         target = self._outputs[last].detach()
         width = target.shape[2]
@@ -102,7 +116,7 @@ class PromptJacobian:
         return Sweep(first, last, gradients, sums)
 
     def advance(self, sweep: Sweep) -> Iterator[float]:
-        """Take all the rows back through one block, then the one before. After each, yield the share done."""
+        """Take a sweep back through one block after another. After each, yield the share of the blocks that is done."""
         *sources, last = self._blocks
         _, _, count, width = sweep.sums.shape
         signs = self._padded(self._signs[sweep.first : sweep.first + count]).to(sweep.sums)
@@ -126,7 +140,7 @@ class PromptJacobian:
             yield (last - sweep.block) / (last - self._blocks[0])
 
     def _padded(self, weights: Tensor) -> Tensor:
-        """From the valid positions to all that were run."""
+        """Extend weights from the valid positions to all those that were run, with zeros in front."""
         return torch.nn.functional.pad(weights, (self._outputs[self._blocks[-1]].shape[1] - self._valid, 0))
 
     def _pull_back(self, block: int, gradients: dict[int, Tensor]) -> None:
@@ -157,13 +171,16 @@ class PromptJacobian:
 
 
 def random_signs(seed: int, prompt_index: int, width: int, positions: int) -> Tensor:
-    """Drawn for each row of J, so neither batch size nor a restart changes them."""
+    """Return the signs `[width, positions]` for `same_position`.
+
+    They are drawn for all the rows of J at once, so neither the batch size nor a restart changes them.
+    """
     generator = np.random.default_rng([seed, prompt_index, 1])
     return torch.from_numpy(generator.integers(0, 2, (width, positions)) * 2 - 1).float()
 
 
 def _whole_pass(structure: ModelStructure, ids: Tensor, skip: int) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
-    """Every block's output, and every attention layer's keys and values at the skipped positions."""
+    """Run all the positions. Returns each block's output, and each attention layer's skipped keys and values."""
     prefix = []
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -177,6 +194,7 @@ def _whole_pass(structure: ModelStructure, ids: Tensor, skip: int) -> tuple[list
 
 
 def _check_same(ours: Tensor, theirs: Tensor) -> None:
+    """Check that the cut forward pass gives the model's own output. It would not if positions mixed in another way."""
     if not theirs.isfinite().all():
         raise LensportError("the model's residuals are not finite on a prompt of this corpus")
     allowed = 1e-2 if theirs.dtype == torch.float32 else 0.3

@@ -1,4 +1,4 @@
-"""The processes of one fit: just this one, or all that `torchrun` started. Only the leader touches files."""
+"""The processes that share one fit: only this one, or all that `torchrun` started. Only the leader writes files."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class ProcessGroup:
+    """This process's device and place in the group. With a size of 1, nothing is communicated."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -26,7 +28,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def from_leader(self, compute: Callable[[], T]) -> T:
-        """Everyone gets the leader's result, or its error."""
+        """Run `compute` on the leader alone, and give every process its result, or raise its error in all of them."""
         if self.size == 1:
             return compute()
         box: list[Any] = [None, None]
@@ -42,12 +44,14 @@ class ProcessGroup:
         return result
 
     def everyone(self, value: T) -> list[T]:
+        """Gather each process's value, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
     def sum_to_leader(self, tensor: Tensor) -> None:
+        """Add every process's tensor into the leader's, in place."""
         if self.size > 1:
             distributed.reduce(tensor, dst=0)
 
@@ -58,6 +62,7 @@ def world_size() -> int:
 
 @contextmanager
 def join_group(device_name: str) -> Iterator[ProcessGroup]:
+    """Join the other processes that `torchrun` started, if there are any. `device_name` is the value of `--device`."""
     device = _device_of(device_name)
     if world_size() == 1:
         yield ProcessGroup(device)

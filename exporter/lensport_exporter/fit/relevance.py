@@ -1,11 +1,14 @@
-"""The R-lens's backward rules (Blank and Bhatia). Forward values never change. `sg` stops the gradient.
+"""The backward rules of the R-lens (Blank and Bhatia).
+
+The R-lens is fitted like the Jacobian lens, but with some factors treated as constants in the backward pass. Forward
+values never change. With `sg` for "stop the gradient", the rules are:
 
     a norm on the residual path     gain * x * sg(1 / rms(x))
     an activation z * phi(z)        z * sg(phi(z))
     a gated product p               p / 2 + sg(p) / 2
 
-Routing weights and a shared expert's gate are constants, and a shared expert's gradient counts four times.
-Attention and recurrent layers keep their gradients.
+Routing weights and a shared expert's gate are constants, and a shared expert's gradient counts four times. Attention
+and recurrent layers keep their true gradients. The rules cost no more than the true gradients do.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +30,7 @@ _SHARED_EXPERT_WEIGHT = 4
 
 
 class Relevance:
-    """Which of a model's modules each rule is for."""
+    """The R-lens's rules for one model. It knows which of the model's modules each rule applies to."""
 
     def __init__(self, structure: ModelStructure) -> None:
         self._structure = structure
@@ -40,9 +43,10 @@ class Relevance:
                 raise no_rule(module)
 
     def feed_forward(self, module: nn.Module, layer: FeedForward, mixed: Tensor, inputs: list[Tensor]) -> FeedForward:
-        """For `mixed`, the product `z * phi(z)` or `g * phi(g) * u` of the n `inputs`.
+        """Return a feed-forward layer with the rules' slopes in place of the true ones.
 
-        Under the rules, its slope for each of them is `mixed / (n * input)`. At 0 that tends to the true slope over n.
+        `mixed` is the product `z * phi(z)` or `g * phi(g) * u` of the n `inputs`. Under the rules, its slope for each
+        input is `mixed / (n * input)`. Where the input is 0, the limit of that is the true slope over n.
         """
         weight = (_SHARED_EXPERT_WEIGHT if module in self._beside_experts else 1) / len(inputs)
         slopes = [weight * torch.where(z == 0, true, mixed / z) for z, true in zip(inputs, layer.slopes, strict=True)]
@@ -50,7 +54,7 @@ class Relevance:
 
     @contextmanager
     def other_layers(self) -> Iterator[None]:
-        """Experts, shared experts' gates, and activations that belong to no feed-forward module."""
+        """Apply the rules to experts, to shared experts' gates, and to activations outside any feed-forward module."""
         structure = self._structure
         gates = [module for module, layer in structure.linears.items() if layer.routes and len(layer.weight) == 1]
         with (
@@ -62,16 +66,18 @@ class Relevance:
 
 
 def no_rule(module: nn.Module) -> LensportError:
+    """Build the error for a module that the R-lens can't handle."""
     return LensportError(f"the R-lens has no rule for this model's {type(module).__name__}; use --method jacobian")
 
 
 def _routed(layer: Experts) -> Callable[..., Tensor]:
+    """Return a forward function for experts that follows the rules, with the routing weights as constants."""
     assert isinstance(layer.activation, SwiGlu | GeGlu)
     experts = replace(layer, activation=layer.activation.with_relevance)
     return by_position(lambda x, chosen, weights: experts(x, chosen, weights.detach()))
 
 
 def _constant_factor(_module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """SiLU's and GELU's factor is a half at 0."""
+    """Rewrite an activation as its input times a constant. At 0, that factor is a half for both SiLU and GELU."""
     z: Tensor = args[0]
     return z * torch.where(z == 0, 0.5, output / z).detach()

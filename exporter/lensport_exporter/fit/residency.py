@@ -1,4 +1,4 @@
-"""Weights that are used many times over, widened to float32 once instead of by every operation."""
+"""Widen weights to float32 once when they will be used many times, instead of in every operation."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from lensport_exporter.layers.widening import as_held
 
 @contextmanager
 def resident(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Meanwhile, the module's tensors are plain ones on the device. Tied weights stay tied."""
+    """Replace a module's tensors with plain ones on the device, inside the `with` block. Tied weights stay tied."""
     copies: dict[Tensor, Tensor] = {}
     with ExitStack() as stack:
         for part in module.modules():

@@ -1,4 +1,4 @@
-"""A finished fit's sums as a lens, with its report."""
+"""Turn a finished fit's sums into a lens and its report."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +22,7 @@ from lensport_schemas.reports import Agreement, CorpusInfo, FitReport, Fitting, 
 
 @dataclass(frozen=True, slots=True)
 class Matrices:
-    """What a method of fitting found: J of each site but the target, and what the report says of them."""
+    """The result of any method of fitting: J for each site but the target, and what the report says about the fit."""
 
     transports: list[Floats]
     agreements: list[Agreement] | None
@@ -33,6 +33,7 @@ class Matrices:
 
 
 def skipped_prompts(prompts: list[list[int]], skip: int) -> list[SkippedPrompt]:
+    """List the prompts that are too short to have a valid position."""
     return [
         SkippedPrompt(index, len(ids), f"fewer than {skip + 2} tokens")
         for index, ids in enumerate(prompts)
@@ -41,11 +42,14 @@ def skipped_prompts(prompts: list[list[int]], skip: int) -> list[SkippedPrompt]:
 
 
 def exact_matrices(checkpoint: Checkpoint, loaded: LoadedModel, batch: int, questions: list[Question]) -> Matrices:
-    progress, sources = checkpoint.progress, checkpoint.progress.identity.sites[:-1]
+    """Average an exact fit's sums, or for J++ mix its clusters with weights that are tuned on `questions`."""
+    progress = checkpoint.progress
+    sources = checkpoint.progress.identity.sites[:-1]
     if progress.identity.method == "jpp":
         transports, tuning = mix_clusters(checkpoint, loaded, questions)
     else:
-        transports, tuning = list(checkpoint.halves.sum(0) / np.float32(sum(progress.counts))), None
+        transports = list(checkpoint.halves.sum(0) / np.float32(sum(progress.counts)))
+        tuning = None
     counts = np.maximum(progress.counts, 1)[:, None, None]
     halves = (list(checkpoint.halves[:, site] / counts) for site in range(len(sources)))
     return Matrices(
@@ -59,13 +63,16 @@ def exact_matrices(checkpoint: Checkpoint, loaded: LoadedModel, batch: int, ques
 
 
 def lens_of(checkpoint: Checkpoint, loaded: LoadedModel, settings: FitSettings, matrices: Matrices) -> JacobianLens:
-    progress, identity, source = checkpoint.progress, checkpoint.progress.identity, loaded.source
-    count, width = sum(progress.counts), loaded.structure.width
+    """Assemble the lens: the matrices, identities at the target and the last block, the means and the report."""
+    progress = checkpoint.progress
+    identity = checkpoint.progress.identity
+    source = loaded.source
+    count = sum(progress.counts)
+    width = loaded.structure.width
     *sources, target = identity.sites
     last = loaded.structure.depth - 1
-    transports = dict(zip(sources, matrices.transports, strict=True)) | dict.fromkeys(
-        (target, last), np.eye(width, dtype=np.float32)
-    )
+    transports = dict(zip(sources, matrices.transports, strict=True))
+    transports |= dict.fromkeys((target, last), np.eye(width, dtype=np.float32))
     means = (checkpoint.residual_sums / progress.positions).astype(np.float32)
     centering = Centering(dict(zip(identity.sites, means, strict=True)) | {last: means[-1]}, means[-1])
     report = FitReport(

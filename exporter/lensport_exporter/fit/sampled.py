@@ -1,4 +1,4 @@
-"""Prompts that the model writes itself, so that a fit needs no other download."""
+"""Let the model write its own prompts, so that a fit needs no corpus."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,18 +20,21 @@ _MOST_WIDENED = 2**29
 def sample_prompts(
     model: Any, text: Text, length: int, seed: int, indices: range, show: Callable[[int], None]
 ) -> list[list[int]]:
-    """In one batch, at temperature 1 from the BOS (or else the EOS), with no special token after it.
+    """Sample the prompts with these `indices` in one batch, each of `length` tokens.
 
-    Each prompt has a random stream of its own, so a longer corpus starts with the shorter one. `show` is told the
-    prompts' length so far.
+    They start from the BOS, or else the EOS, and are sampled at temperature 1 with no other special token. Each prompt
+    has a random stream of its own, so a longer corpus starts with the shorter one. `show` is called with the length so
+    far.
     """
-    vocabulary, eos_ids = text.prompter.vocabulary, text.prompter.rules.eos_ids
+    vocabulary = text.prompter.vocabulary
+    eos_ids = text.prompter.rules.eos_ids
     starts = [i for i in (text.reference.bos_token_id, *eos_ids) if i is not None and vocabulary.is_real(i)]
     if not starts:
         raise LensportError("this model has no BOS or EOS token to sample prompts from; pass --corpus")
     allowed = vocabulary.real & ~np.isin(np.arange(vocabulary.rows), vocabulary.special_ids + eos_ids)
     generators = [np.random.default_rng([seed, index]) for index in indices]
-    prompts, cache = [starts[:1] for _ in indices], None
+    prompts = [starts[:1] for _ in indices]
+    cache = None
     small = model.device.type == "cpu" and model.num_parameters() <= _MOST_WIDENED
     with resident(model, model.device) if small else nullcontext():
         for done in range(2, length + 1):

@@ -1,4 +1,4 @@
-"""A sweep that is under way, saved beside the checkpoint, since one can take many minutes on a CPU."""
+"""Save an unfinished sweep beside the checkpoint, since one sweep can take many minutes on a CPU."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def save_sweep(folder: Path, progress: Progress, prompt: int, sweep: Sweep) -> N
 
 
 def restore_sweep(folder: Path, progress: Progress, prompt: int, sweep: Sweep) -> None:
-    """Move a new sweep on to where the saved one was, if that is the same one. Otherwise it is just computed again."""
+    """Move a new sweep on to where the saved one was. If none is saved, or it is another sweep, nothing changes."""
     try:
         with safetensors.safe_open(folder / NAME, "pt") as file:
             if file.metadata()["lensport"] != _key(progress, prompt, sweep):
@@ -39,5 +39,6 @@ def restore_sweep(folder: Path, progress: Progress, prompt: int, sweep: Sweep) -
 
 
 def _key(progress: Progress, prompt: int, sweep: Sweep) -> str:
+    """Fingerprint everything that decides a sweep's values."""
     own = [progress.identity, progress.prompts[: prompt + 1], sweep.first, list(sweep.sums.shape)]
     return fingerprints.of_bytes(msgspec.json.encode(own))

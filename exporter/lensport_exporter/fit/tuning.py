@@ -1,7 +1,10 @@
-"""J++'s last steps (Ayonrinde and Lindsey): each cluster's expert, and the weights that mix a site's experts into J.
+"""The last step of J++ (Ayonrinde and Lindsey): mix each site's cluster Jacobians into one J.
 
-An expert's logits are taken with the final norm's scale left out. They are then linear in J, so the weighted sum of
-the experts' logits ranks tokens as the weighted sum of the experts does.
+Each cluster of residuals has its own mean Jacobian, which the paper calls an expert. J is a weighted sum of those. The
+weights are tuned so that the lens ranks the known intermediate words of some evaluation items among its top tokens.
+
+The final norm's scale does not change a ranking, and without it the logits are linear in J. So each cluster's logits
+are computed once, and trying a set of weights costs only a weighted sum of them.
 """
 
 from collections.abc import Sequence
@@ -23,15 +26,28 @@ from lensport_exporter.model.loaded import LoadedModel
 from lensport_schemas.manifest import site_id
 from lensport_schemas.reports import Tuning
 
+# A cluster with fewer positions than this is too noisy to have its own Jacobian.
 _FEWEST_POSITIONS = 50
+# One in this many evaluation items is used for tuning, which leaves the rest for an honest evaluation.
 _ITEMS_PER_TUNED = 5
-_TOP, _STEPS, _LEARNING_RATE, _SOFTNESS = 10, 200, 0.05, 0.1
+# A word is a hit if it is among this many top tokens.
+_TOP = 10
+# These are for Adam.
+_STEPS = 200
+_LEARNING_RATE = 0.05
+# The soft hit rate is a sigmoid of the margin, in units of this share of the logits' standard deviation.
+_SOFTNESS = 0.1
+# The soft rate is weighted so little that it only breaks ties between true rates.
+_TIE_BREAK = 1e-4
+# The unembedding is widened to float32 this many rows at a time.
+_ROWS_AT_ONCE = 8192
+# A mix is never chosen if its clusters cancel to under this share of their size. See `_remainders`.
 _SMALLEST_REMAINDER = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Labels:
-    """A row for each intermediate of each item."""
+    """The words that the lens should find, with a row for each intermediate word of each item."""
 
     items: Tensor  # [rows]
     spellings: Tensor  # [rows, 2]: places among the word tokens
@@ -39,8 +55,9 @@ class Labels:
 
 
 def tuning_questions(loaded: LoadedModel, sets: Sequence[EvaluationSet]) -> list[Question]:
-    """A fifth of each set's usable items, chosen by their hash, so that neither order nor model changes the choice."""
-    prompter, chosen = loaded.text.prompter, []
+    """Choose a fifth of each set's usable items by their hash, so that their order does not change the choice."""
+    prompter = loaded.text.prompter
+    chosen = []
 
     def ids_of(prompt: str | list[dict[str, object]]) -> list[int]:
         return prompter.prompt_ids(prompt) if isinstance(prompt, str) else prompter.chat_ids(Chat(prompt))
@@ -65,20 +82,24 @@ def tuning_questions(loaded: LoadedModel, sets: Sequence[EvaluationSet]) -> list
 def mix_clusters(
     checkpoint: Checkpoint, loaded: LoadedModel, questions: list[Question]
 ) -> tuple[list[Floats], list[Tuning]]:
-    """J for each site but the target. With no questions, the experts weigh the same."""
-    structure, blocks = loaded.structure, checkpoint.progress.identity.sites[:-1]
-    head, words = structure.head, torch.from_numpy(np.flatnonzero(loaded.text.prompter.vocabulary.words))
+    """Return J for each site but the target, and a report on its weights. With no questions, the weights are equal."""
+    structure = loaded.structure
+    blocks = checkpoint.progress.identity.sites[:-1]
+    head = structure.head
+    words = torch.from_numpy(np.flatnonzero(loaded.text.prompter.vocabulary.words))
     residuals = [_last_residuals(loaded, question, blocks) for question in questions]
-    matrices, reports = [], []
+    matrices = []
+    reports = []
     with progress_bar("Weighing the clusters", len(blocks)) as show:
         for site, block in enumerate(blocks):
             jacobians = torch.from_numpy(cluster_jacobians(checkpoint, site))
-            weights, hit_rate = normalize(torch.ones(CLUSTERS), dim=0), None
+            weights = normalize(torch.ones(CLUSTERS), dim=0)
+            hit_rate = None
             if questions:
                 carried = torch.einsum("eoi,ni->neo", jacobians, torch.stack([each[site] for each in residuals]))
                 carried = carried - carried.mean(-1, keepdim=True) if head.norm.centered else carried
                 scaled = carried.to(head.weight.device) * head.norm.gain.to(head.weight.device)
-                logits = torch.cat([scaled @ head.weight[ids].float().T for ids in words.split(8192)], -1)
+                logits = torch.cat([scaled @ head.weight[ids].float().T for ids in words.split(_ROWS_AT_ONCE)], -1)
                 weights, hit_rate = _best_weights(logits, _labels(questions, words, logits.device))
             matrices.append(torch.einsum("e,eoi->oi", weights, jacobians).numpy())
             reports.append(Tuning(site_id(block), checkpoint.cluster_sizes[site].tolist(), weights.tolist(), hit_rate))
@@ -87,8 +108,9 @@ def mix_clusters(
 
 
 def cluster_jacobians(checkpoint: Checkpoint, site: int) -> Floats:
-    """`[clusters, out, in]`: each cluster's mean over its positions, or the mean over all if it has too few."""
-    sums, sizes = checkpoint.cluster_sums[:, site], checkpoint.cluster_sizes[site, :, None, None]
+    """Return each cluster's mean Jacobian, `[clusters, out, in]`. A small cluster gets the mean of all positions."""
+    sums = checkpoint.cluster_sums[:, site]
+    sizes = checkpoint.cluster_sizes[site, :, None, None]
     means = np.where(sizes >= _FEWEST_POSITIONS, sums / np.maximum(sizes, 1), sums.sum(0) / sizes.sum())
     return means.astype(np.float32)
 
@@ -109,36 +131,41 @@ def _labels(questions: list[Question], words: Tensor, device: torch.device) -> L
 
 
 def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
-    """From `[items, experts, words]`. Adam climbs a soft hit rate, and the iterate with the best true one is kept."""
+    """Find the unit weights `[clusters]` with the best hit rate, from `logits` of `[items, clusters, words]`.
+
+    The hit rate has no gradient, so Adam climbs a smooth version of it. Returns the weights that had the best true rate
+    at any step, and that rate.
+    """
     centered = logits - logits.mean(-1, keepdim=True)
     covariances = centered @ centered.mT / logits.shape[-1]
     mean_covariance = covariances.mean(0)
 
     def rates(weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The soft and the true hit rate of each row of `[starts, experts]`."""
+        """Return the soft and the true hit rate of each row of `[starts, clusters]`."""
         with torch.no_grad():
             tenth = (weights @ logits).topk(min(_TOP, logits.shape[-1])).indices[..., -1]
             spread = torch.einsum("se,nef,sf->ns", weights, covariances, weights).clamp(min=1e-30).sqrt()
-        # [rows, starts or spellings, experts]
+        # [rows, starts or spellings, clusters]
         bars = logits[labels.items[:, None], :, tenth[labels.items]]
         own = logits[labels.items[:, None], :, labels.spellings]
         margins = ((own[:, :, None] - bars[:, None]) * weights).sum(-1).amax(1)
         soft = torch.sigmoid(margins / (_SOFTNESS * spread[labels.items]))
         return labels.shares @ soft, labels.shares @ (margins >= 0).float()
 
-    # The soft rate only breaks ties between true ones.
+    # There are three starts: all the clusters equally, the best one alone, and the best three.
     alone = torch.eye(CLUSTERS, device=logits.device)
     soft, true = rates(alone)
-    ranked = alone[(true + 1e-4 * soft).argsort(descending=True)]
+    ranked = alone[(true + _TIE_BREAK * soft).argsort(descending=True)]
     weights = normalize(torch.stack([alone.sum(0), ranked[0], ranked[:3].sum(0)])).requires_grad_()
-    optimizer, best = torch.optim.Adam([weights], lr=_LEARNING_RATE), (-1.0, 0.0, alone[0])
+    optimizer = torch.optim.Adam([weights], lr=_LEARNING_RATE)
+    best = (-1.0, 0.0, alone[0])
     for _ in range(_STEPS + 1):
         with torch.enable_grad():
             unit = normalize(weights)
             soft, true = rates(unit)
             (-soft.sum()).backward()
         true = true.where(_remainders(unit.detach(), mean_covariance) >= _SMALLEST_REMAINDER, -2.0)
-        start = int((true + 1e-4 * soft).argmax())
+        start = int((true + _TIE_BREAK * soft).argmax())
         if (score := (round(true[start].item(), 6), soft[start].item())) > best[:2]:
             best = (*score, unit[start].detach())
         optimizer.step()
@@ -148,10 +175,11 @@ def _best_weights(logits: Tensor, labels: Labels) -> tuple[Tensor, float]:
 
 
 def _remainders(weights: Tensor, covariance: Tensor) -> Tensor:
-    """Each mix's spread of logits, as a share of what it would be if its experts were unrelated.
+    """Return each mix's spread of logits, as a share of what it would be if its clusters were unrelated.
 
-    Small clusters share one expert. Where items are missed, Adam shrinks their margins by setting those copies against
-    each other, until nothing but rounding is left of J.
+    Small clusters share one Jacobian. Where items are missed, Adam shrinks their margins by setting those copies
+    against each other, until nothing but rounding error is left of J. A small remainder reveals that.
     """
-    mixed, unrelated = ((weights @ covariance) * weights).sum(-1), weights.square() @ covariance.diagonal()
+    mixed = ((weights @ covariance) * weights).sum(-1)
+    unrelated = weights.square() @ covariance.diagonal()
     return (mixed.clamp(min=0) / unrelated).sqrt()

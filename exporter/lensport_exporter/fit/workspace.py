@@ -1,4 +1,4 @@
-"""The folder in which an export keeps its fit until it has succeeded. Nothing that it did not make is touched."""
+"""The folder in which an export keeps its fit until it has succeeded. Files that it did not make are never touched."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,12 +11,12 @@ from lensport_exporter.fit.job import FitJob, continues
 from lensport_exporter.lenses.transports import CHECKPOINT
 from lensport_exporter.model.loaded import LoadedModel
 
-# In a folder that an export made. `lensport fit` removes it, and the folder is then the user's.
+# This file marks a folder that an export made. `lensport fit` removes it, and the folder is then the user's.
 MARK = ".made-by-export"
 
 
 class FitWorkspace:
-    """`OUT.fit`, or a hidden folder if that name is someone else's."""
+    """The fit's folder, which is `OUT.fit`, or a hidden folder if the user already has something of that name."""
 
     def __init__(self, destination: Destination) -> None:
         self._usual = destination.work("fit", hidden=False)
@@ -24,7 +24,7 @@ class FitWorkspace:
         self.folder: Path = destination.work("fit") if taken else self._usual
 
     def begin(self, loaded: LoadedModel, job: FitJob) -> None:
-        """Someone else's fit is a head start if it is the same one."""
+        """Make the folder. If the user's own `OUT.fit` holds the same fit, start from a copy of it."""
         self.folder.mkdir(exist_ok=True)
         (self.folder / MARK).touch()
         if not (self.folder / CHECKPOINT).exists() and continues(loaded, job, self._usual):
@@ -32,6 +32,7 @@ class FitWorkspace:
             copy_checkpoint(self._usual, self.folder)
 
     def remove(self) -> None:
+        """Delete the fit's files, and the folder too if nothing else is in it."""
         if (self.folder / MARK).exists():
             remove_checkpoint(self.folder)
             for name in (layout.TRANSPORTS, layout.FIT_REPORT, layout.FIT_PROMPTS, MARK):

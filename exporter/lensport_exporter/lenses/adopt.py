@@ -1,4 +1,4 @@
-"""Check a stored lens against a model, and make it that model's."""
+"""Check a stored lens against a model, and turn it into a lens for that model."""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -19,12 +19,13 @@ from lensport_exporter.model.loaded import LoadedModel
 from lensport_schemas.manifest import LensOrigin
 
 Match = Literal["fingerprint", "name", "unchecked", "other"]
+# This allows for an identity that was computed or stored in 16 bits.
 _IDENTITY_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """The model that a lens is put on. A bundle knows all this without its PyTorch model."""
+    """The model that a lens is to be used with. A bundle can say all this without loading the PyTorch model."""
 
     name: str
     depth: int
@@ -35,20 +36,37 @@ class Host:
 
     @classmethod
     def of_model(cls, loaded: LoadedModel) -> Self:
-        source, structure = loaded.source, loaded.structure
-        identity = (source.weights_fingerprint, source.all_files)
-        return cls(source.name, structure.depth, structure.width, *identity, loaded.text.prompter)
+        source = loaded.source
+        structure = loaded.structure
+        return cls(
+            name=source.name,
+            depth=structure.depth,
+            width=structure.width,
+            weights_fingerprint=source.weights_fingerprint,
+            files=source.all_files,
+            prompter=loaded.text.prompter,
+        )
 
     @classmethod
     def of_bundle(cls, bundle: Bundle) -> Self:
-        model, depth = bundle.manifest.model, bundle.manifest.sites[-1].order + 1
-        return cls(model.repo_id, depth, bundle.width, model.weights_fingerprint, model.hf_files, bundle.prompter)
+        model = bundle.manifest.model
+        return cls(
+            name=model.repo_id,
+            depth=bundle.manifest.sites[-1].order + 1,
+            width=bundle.width,
+            weights_fingerprint=model.weights_fingerprint,
+            files=model.hf_files,
+            prompter=bundle.prompter,
+        )
 
 
 def adopt_lens(
     located: Located, stored: StoredLens, host: Host, sites: list[int] | None = None, *, allow_other_model: bool = False
 ) -> JacobianLens:
-    """`sites` keeps only some of its blocks. The last block is always there, as the identity."""
+    """Check a stored lens's shapes, depth and model against `host`, and print a warning for anything unproved.
+
+    `sites` keeps only some of its blocks. The result always includes the last block, whose J is the identity.
+    """
     last = host.depth - 1
     _check_tensors(stored, host.width)
     _check_depth(stored, last)
@@ -110,7 +128,9 @@ def _check_tensors(stored: StoredLens, width: int) -> None:
 
 
 def _check_depth(stored: StoredLens, last: int) -> None:
-    blocks, depth = sorted(stored.transports), f"this model's depth is {last + 1}"
+    """Refuse a lens whose blocks show that it was fitted on a model of another depth."""
+    blocks = sorted(stored.transports)
+    depth = f"this model's depth is {last + 1}"
     if stored.depth not in (None, last + 1):
         raise LensportError(f"{stored.path} is for a model of depth {stored.depth}, but {depth}")
     if blocks[0] < 0 or blocks[-1] > last:
@@ -127,8 +147,12 @@ def _check_depth(stored: StoredLens, last: int) -> None:
 
 
 def _target_block(stored: StoredLens, last: int) -> int:
-    """As the file says, if its matrices agree. Where it says nothing, an identity before the last block shows it."""
-    said, highest = stored.description.target_block, max(set(stored.transports) - {last}, default=last)
+    """Return the block to whose output the lens carries residuals.
+
+    If the file names a target, its matrices must agree. If it names none, an identity before the last block reveals it.
+    """
+    said = stored.description.target_block
+    highest = max(set(stored.transports) - {last}, default=last)
     if said is None:
         shown = stored.description.method != "tuned" and highest < last and is_identity(stored.transports[highest])
         return highest if shown else last
@@ -143,13 +167,20 @@ def _target_block(stored: StoredLens, last: int) -> int:
 
 
 def _may_be_shallower(stored: StoredLens, last: int) -> bool:
-    count, said = len(stored.transports), stored.description.target_block
+    """Say whether the blocks run from 0 and stop early, as those of a whole lens for a shallower model would."""
+    count = len(stored.transports)
+    said = stored.description.target_block
     return sorted(stored.transports) == list(range(count)) and count < last and (said is None or said < 0)
 
 
 def _model_match(stored: StoredLens, located: Located, host: Host, allow_other: bool) -> tuple[Match, list[str]]:
-    """A local folder may have any name, so only a Hub id can contradict the name in a file."""
-    name, theirs = stored.description.model_name, stored.description.weights_fingerprint
+    """Decide how surely the lens was fitted on this model. Returns that, with the warnings to give.
+
+    Fingerprints decide if there are any. Otherwise names are compared, but only a Hub id can contradict the name in a
+    file, since a local folder may have any name.
+    """
+    name = stored.description.model_name
+    theirs = stored.description.weights_fingerprint
     shared = [file for file in stored.model_files if file.endswith(".safetensors") and file in host.files]
     agreements = [stored.model_files[file] == host.files[file] for file in shared]
     agreements += [theirs == host.weights_fingerprint] if theirs else []
@@ -161,23 +192,25 @@ def _model_match(stored: StoredLens, located: Located, host: Host, allow_other: 
         if not allow_other:
             raise LensportError(f"{stored.path} {cause}; for a fine-tune of it, pass --allow-other-model")
         return "other", [f"The lens {cause}."]
-    says = "is listed for this model" if named else f"names {name}, not {host.name}," if name else "names no model"
+    if named:
+        says = "is listed for this model"
+    elif name:
+        says = f"names {name}, not {host.name},"
+    else:
+        says = "names no model"
     unproved = f"The lens {says} and has no fingerprint, so nothing proves that it was fitted on these weights."
     return "name" if named else "unchecked", [unproved]
 
 
 def _bos_notes(stored: StoredLens, prompter: Prompter) -> list[str]:
-    """A bundle tokenizes in one way for all its lenses."""
-    bos, fitted, vocabulary = (
-        prompter.rules.template_tokens.get("bos_token"),
-        stored.description.add_bos,
-        prompter.vocabulary,
-    )
+    """Warn if the lens was fitted with a BOS and the bundle adds none, or the reverse."""
+    bos = prompter.rules.template_tokens.get("bos_token")
+    fitted = stored.description.add_bos
+    vocabulary = prompter.vocabulary
     if bos is None or vocabulary.encode("", special_tokens=True)[:1] == [vocabulary.id_of(bos.encode())]:
         return []
     if fitted is None or fitted == (prompter.rules.added_bos_id is not None):
         return []
-    how, flag = (
-        ("after a BOS, and this bundle adds none", "") if fitted else ("with no BOS, and this bundle adds one", "no-")
-    )
+    how = "after a BOS, and this bundle adds none" if fitted else "with no BOS, and this bundle adds one"
+    flag = "" if fitted else "no-"
     return [f"{stored.path.name} was fitted {how}, so its readouts may be off; `export --{flag}add-bos` matches it."]

@@ -1,4 +1,4 @@
-"""Lenses that are one array for each block, with their metadata in JSON files beside them.
+"""Read lenses that have one array for each block, with their metadata in JSON files beside them.
 
 jlens-qwen36 writes an `.npz` with the keys `J_0`, `J_1` and so on, and jlens-mlx a safetensors file with `0`, `1` and
 so on. In both, the number is the block whose output J reads, and J is `[out, in]`.
@@ -18,7 +18,7 @@ from lensport.errors import LensportError, brief
 from lensport_exporter.lenses.metadata import describe, statements
 from lensport_exporter.lenses.stored import StoredLens
 
-# Each takes the place of the lens file's own suffix.
+# A metadata file is named like the lens's file, with one of these in place of its suffix.
 SIDECARS = (".json", ".sidecar.json", ".provenance.json")
 _MATRIX = re.compile(r"(?:J_)?(\d+)")
 _MAY_BE_CHAINED = (
@@ -34,7 +34,7 @@ def read_npz(path: Path) -> StoredLens:
 
 
 def read_arrays(path: Path, arrays: Mapping[str, Tensor], notes: list[str]) -> StoredLens:
-    """Single numbers among the arrays are metadata. Any other array might change the lens, so it is refused."""
+    """Build a lens from named arrays. Scalars are metadata, and an unknown array is refused, since it might matter."""
     transports: dict[int, Tensor] = {}
     metadata: dict[str, Any] = {}
     for sidecar in filter(Path.is_file, map(path.with_suffix, SIDECARS)):

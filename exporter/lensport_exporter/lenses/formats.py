@@ -1,4 +1,4 @@
-"""Read a lens in any format. `transports.safetensors` is read here, and the others in `pickled` and `arrays`."""
+"""Read a lens in any known format. This module reads `transports.safetensors`, and delegates the others."""
 
 import json
 import re
@@ -18,8 +18,9 @@ from lensport_exporter.lenses.stored import StoredLens
 from lensport_exporter.lenses.transports import CHECKPOINT, UNKNOWN_FIT, Description, FitPrompt, Header
 from lensport_schemas.reports import FitReport
 
-# The files that may hold a folder's lens, in order of preference.
+# A folder's lens is the first of these files that it has.
 LENS_FILES = (layout.TRANSPORTS, TUNED_WEIGHTS, "lens.pt", "lens.safetensors", "lens.npz")
+# The readers' libraries raise any of these for a damaged file.
 _MALFORMED = (
     *(ValueError, KeyError, TypeError, AttributeError, IndexError, RuntimeError, EOFError),
     *(safetensors.SafetensorError, zipfile.BadZipFile),
@@ -27,6 +28,7 @@ _MALFORMED = (
 
 
 def read_stored(path: Path) -> StoredLens:
+    """Read a lens from a file, or from a folder that has one."""
     if path.name == CHECKPOINT:
         path = path.parent
     if path.is_dir():
@@ -39,13 +41,14 @@ def read_stored(path: Path) -> StoredLens:
 
 
 def _read_transports(path: Path) -> StoredLens:
+    """Read a safetensors lens, together with the report, prompts and manifest beside it."""
     folder = path.parent
     if (folder / CHECKPOINT).exists() and not (folder / layout.FIT_REPORT).exists():
         raise LensportError(f"the fit in {folder} is unfinished; run its `lensport fit` command again")
     if not path.is_file():
         raise LensportError(f"{folder} holds no lens: it has no {path.name}")
     tensors = {name: tensor.float() for name, tensor in safetensors.torch.load_file(path).items()}
-    numbers = sorted(int(name[10:]) for name in tensors if re.fullmatch(r"transport\.\d+", name))
+    numbers = sorted(int(name.removeprefix("transport.")) for name in tensors if re.fullmatch(r"transport\.\d+", name))
     if not numbers:
         return read_arrays(path, tensors, [])
     manifest = json.loads((folder / layout.MANIFEST).read_bytes()) if (folder / layout.MANIFEST).exists() else {}
@@ -75,7 +78,7 @@ def _own_header(path: Path) -> Header | None:
 
 
 def _header_beside(report: FitReport, manifest: dict[str, Any]) -> Header:
-    """For a folder of format 1 or another tool's, whose matrices only the files beside them describe."""
+    """Work out a header from the files beside a lens that has none: one of format 1, or another tool's."""
     if fitting := report.fitting:
         description = Description(
             n_prompts=fitting.n_prompts,
@@ -93,7 +96,7 @@ def _header_beside(report: FitReport, manifest: dict[str, Any]) -> Header:
 
 
 def _our_report(folder: Path) -> FitReport:
-    """Other tools write a report of this name with fields of their own."""
+    """Read the fit's report, unless it is missing or is another tool's file of the same name."""
     try:
         return msgspec.json.decode((folder / layout.FIT_REPORT).read_bytes(), type=FitReport)
     except (FileNotFoundError, msgspec.ValidationError):

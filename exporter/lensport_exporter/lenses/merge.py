@@ -1,4 +1,8 @@
-"""The mean of lenses that were fitted apart, weighted by their prompts."""
+"""Merge lenses that were fitted separately, by averaging them with each weighted by its number of prompts.
+
+An exact Jacobian lens or R-lens is a mean over prompts, so the merged lens is what one fit over all the prompts would
+give. That does not hold for J++ or the mean-field methods, and merging those gives a warning.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,14 +27,17 @@ from lensport_schemas.reports import CorpusInfo, FitReport
 
 
 def merged(lenses: Sequence[StoredLens]) -> JacobianLens:
+    """Merge lenses that have the same model and settings, and no prompt in common."""
     _require_alike(lenses)
     _require_other_prompts(lenses)
-    first, counts = lenses[0], [lens.description.n_prompts or 0 for lens in lenses]
+    first = lenses[0]
+    counts = [lens.description.n_prompts or 0 for lens in lenses]
     blocks = sorted(first.transports)
     transports = {block: _mean([lens.transports[block] for lens in lenses], counts) for block in blocks}
     centering = None
     if first.target_mean is not None:
         corpora = [lens.report.corpus for lens in lenses]
+        # The residuals' means are over positions, so they are weighted by positions wherever those are known.
         positions = [corpus.valid_positions for corpus in corpora if corpus] if all(corpora) else counts
         means = {block: _mean([lens.source_means[block] for lens in lenses], positions) for block in blocks}
         centering = Centering(means, _mean([m for lens in lenses if (m := lens.target_mean) is not None], positions))
@@ -55,8 +62,10 @@ def merged(lenses: Sequence[StoredLens]) -> JacobianLens:
 
 
 def _settings(lens: StoredLens) -> dict[str, Any]:
-    """All that one fit over every corpus would have held constant."""
-    description, fitting, blocks = lens.description, lens.report.fitting, sorted(lens.transports)
+    """Return the settings that must be equal in all the lenses, under the names that an error uses for them."""
+    description = lens.description
+    fitting = lens.report.fitting
+    blocks = sorted(lens.transports)
     return {
         "model": description.weights_fingerprint or description.model_name,
         "method": description.method,
@@ -84,6 +93,7 @@ def _require_alike(lenses: Sequence[StoredLens]) -> None:
 
 
 def _require_other_prompts(lenses: Sequence[StoredLens]) -> None:
+    """Refuse lenses that share a prompt or are the same file, since those prompts would count twice."""
     holders = Counter(key for lens in lenses for key in {*_used_prompts(lens), fingerprints.of_file(lens.path)})
     if max(holders.values()) > 1:
         raise LensportError("can't merge: these lenses share prompts; give each fit its own corpus, or its own --seed")
@@ -100,7 +110,7 @@ def _mean(tensors: Sequence[Tensor], weights: Sequence[int]) -> np.ndarray:
 
 
 def _report(lenses: Sequence[StoredLens], counts: list[int]) -> FitReport:
-    """The two halves that are compared are the even lenses and the odd ones."""
+    """Combine the lenses' reports. The two halves that it compares are the even-numbered lenses and the odd ones."""
     first = lenses[0]
     sources = [block for block in sorted(first.transports) if not is_identity(first.transports[block])]
     halves = (

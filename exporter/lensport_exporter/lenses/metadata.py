@@ -1,4 +1,4 @@
-"""What other tools' lens files say of themselves. Each tool has its own names for the same few facts."""
+"""Interpret the metadata in other tools' lens files. Each tool has its own names for the same few facts."""
 
 import re
 from collections.abc import Mapping
@@ -13,18 +13,18 @@ from lensport_exporter.lenses.transports import Description
 _LONGEST_STATEMENT = 500
 _MODEL_KEYS = ("model_id", "model_name", "hf_model_name")
 _RELEVANCE = re.compile(r"(?i)(?<![a-z])(relp|lrp|relevance|r[-_]lens)(?![a-z])")
-# TransformerLens's names for a block's output.
+# This matches TransformerLens's names for a block's output.
 _BLOCK_OUTPUT = re.compile(r".*(hook_out|resid_post)")
 
 
 def statements(found: Mapping[str, Any]) -> dict[str, str]:
-    """The metadata as text, for the manifest. The name of the machine that made the fit is left out."""
+    """Return the metadata as short texts for the manifest, without the name of the machine that made the fit."""
     plain = {key: value for key, value in found.items() if not isinstance(value, Tensor | None) and key != "host"}
     return {str(key): str(value)[:_LONGEST_STATEMENT] for key, value in plain.items()}
 
 
 def describe(path: Path, metadata: Mapping[str, Any], *, add_bos: bool | None) -> Description:
-    """A Jacobian lens's or an R-lens's description. One that reads anything but a block's output is refused."""
+    """Build the description of a Jacobian lens or an R-lens. One that reads anything but block outputs is refused."""
     require_block_outputs(path, metadata)
     stated = statements(metadata)
     return Description(
@@ -37,7 +37,9 @@ def describe(path: Path, metadata: Mapping[str, Any], *, add_bos: bool | None) -
 
 
 def require_block_outputs(path: Path, metadata: Mapping[str, Any]) -> None:
-    stated, processing = statements(metadata), metadata.get("processing")
+    """Refuse a lens whose metadata says that it reads some other vector than lensport's residuals."""
+    stated = statements(metadata)
+    processing = metadata.get("processing")
     if (point := stated.get("capture_point", "block_output")) != "block_output":
         raise LensportError(f"{path} has capture_point {brief(point)}, and lensport reads only block_output")
     if not _BLOCK_OUTPUT.fullmatch(hook := stated.get("hook_convention", "resid_post")):
@@ -53,7 +55,7 @@ def integer(value: Any) -> int | None:
 
 
 def _is_relevance(path: Path, stated: dict[str, str]) -> bool:
-    """A file's `estimator` decides. Without one, the method may be named in any of its settings, or by its folder."""
+    """Say whether a lens is an R-lens. Its `estimator` decides, or else any other setting or its folder's name."""
     if "estimator" in stated:
         return bool(_RELEVANCE.search(stated["estimator"]))
     settings = (text for key, text in stated.items() if key not in (*_MODEL_KEYS, "corpus"))

@@ -1,4 +1,4 @@
-"""Lenses as the command line names them: `NAME=SOURCE`, or just `SOURCE`."""
+"""Parse lenses as the command line names them: `NAME=SOURCE`, or only `SOURCE`."""
 
 import re
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from pathlib import Path
 from lensport.errors import LensportError, brief
 
 FIRST_NAME = "jacobian"
-# `eval` reports these beside the lenses' own names.
+# `lensport eval` reports results under these names, beside those of the lenses.
 _RESERVED = ("logit", "difference")
 
 
 @dataclass(frozen=True, slots=True)
 class LensArgument:
+    """One value of `--lens`. `name` is None if the user gave none."""
+
     name: str | None
     source: str
 
@@ -22,7 +24,7 @@ class LensArgument:
 
 
 def parse_lens(text: str) -> LensArgument:
-    """A path that exists is taken whole, even if it has an equals sign in it."""
+    """Split `NAME=SOURCE`, and check the name. A path that exists is taken whole, even if it has an equals sign."""
     name, equals, source = text.partition("=")
     if not equals or Path(text).exists() or "/" in name:
         return LensArgument(None, text)

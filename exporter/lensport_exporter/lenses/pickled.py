@@ -1,4 +1,8 @@
-"""Lenses saved by `torch.save`: the reference's and TransformerLens's files, R-lenses, J++ and tuned lenses."""
+"""Read and write lenses that are saved by `torch.save`.
+
+These are the reference implementation's and TransformerLens's files, R-lenses, J++ lenses and tuned lenses. Only plain
+tensors and containers are unpickled, so a file can't run code.
+"""
 
 import json
 from collections.abc import Mapping
@@ -15,12 +19,15 @@ from lensport_exporter.lenses.metadata import describe, integer, require_block_o
 from lensport_exporter.lenses.stored import StoredLens
 from lensport_exporter.lenses.transports import Description
 
-TUNED_WEIGHTS, TUNED_CONFIG = "params.pt", "config.json"
+TUNED_WEIGHTS = "params.pt"
+TUNED_CONFIG = "config.json"
 _TOP_LEVEL_METADATA = ("target_layer", "model_name", "model_revision", "corpus")
+# A tuned lens's bias must be reproduced to within this share of its length.
 _BIAS_TOLERANCE = 1e-3
 
 
 def read_pickled(path: Path) -> StoredLens:
+    """Read a `.pt` file, and recognise its format by its keys."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A refused pickle and a broken archive raise unrelated types.
@@ -36,8 +43,9 @@ def read_pickled(path: Path) -> StoredLens:
 
 
 def write_pt(stored: StoredLens, path: Path) -> None:
-    """In the reference's format, which leaves out the last block, and in float32, which can't overflow."""
-    blocks, description = sorted(stored.transports)[:-1], stored.description
+    """Save a lens in the reference's format, which leaves out the last block. It is float32, so it can't overflow."""
+    blocks = sorted(stored.transports)[:-1]
+    description = stored.description
     content = {
         "J": {block: stored.transports[block].float().clone() for block in blocks},
         "n_prompts": description.n_prompts or 0,
@@ -51,11 +59,13 @@ def write_pt(stored: StoredLens, path: Path) -> None:
 
 
 def _read_reference(path: Path, content: dict[str, Any]) -> StoredLens:
-    """The reference puts a BOS before its prompts wherever the tokenizer has one."""
+    """Read the reference's lens or checkpoint. That code puts a BOS before its prompts if the tokenizer has one."""
     metadata = {key: content.get(key) for key in _TOP_LEVEL_METADATA}
     for key in ("metadata", "provenance"):
         metadata |= {name: value for name, value in (content.get(key) or {}).items() if value is not None}
-    matrices, count, notes = content.get("J"), content.get("n_prompts"), []
+    matrices = content.get("J")
+    count = content.get("n_prompts")
+    notes = []
     if matrices is None:
         count = content["n_done"]
         if count < 1:
@@ -71,7 +81,8 @@ def _read_reference(path: Path, content: dict[str, Any]) -> StoredLens:
 
 
 def _read_jpp(path: Path, content: dict[str, Any]) -> StoredLens:
-    config, matrices = content.get("config") or {}, content["parameters"]["jacobians"]
+    config = content.get("config") or {}
+    matrices = content["parameters"]["jacobians"]
     if not isinstance(matrices, Mapping):
         matrices = dict(zip(content["source_layers"], matrices, strict=True))
     stated = statements(config)
@@ -87,14 +98,17 @@ def _read_jpp(path: Path, content: dict[str, Any]) -> StoredLens:
 
 
 def _read_tuned(path: Path, content: dict[str, Tensor]) -> StoredLens:
-    """Translator i reads block i's input, which is the output of block i - 1, and gives `h + A h + b`.
+    """Read a tuned lens, and rewrite its translators as a centered lens.
 
-    That is `J (h - mean)`, with `J = I + A` and `J mean = -b`.
+    Translator i reads block i's input, which is the output of block i - 1, and gives `h + A h + b`. That equals
+    `J (h - mean)`, with `J = I + A` and with the mean that solves `J mean = -b`.
     """
     beside = path.with_name(TUNED_CONFIG)
     stated = statements(json.loads(beside.read_bytes()) if beside.is_file() else {})
-    depth, width = sum(name.endswith(".weight") for name in content), len(content["0.weight"])
-    transports, means = {}, {}
+    depth = sum(name.endswith(".weight") for name in content)
+    width = len(content["0.weight"])
+    transports = {}
+    means = {}
     for block in range(depth - 1):
         transports[block] = torch.eye(width) + content[f"{block + 1}.weight"].float()
         bias = content.get(f"{block + 1}.bias", torch.zeros(width)).float()

@@ -16,9 +16,9 @@ from lensport_exporter.lenses.formats import LENS_FILES
 from lensport_exporter.lenses.pickled import TUNED_CONFIG, TUNED_WEIGHTS
 
 NEURONPEDIA = "neuronpedia/jacobian-lens"
-# A Space, which has each lens in `lens/MODEL/`.
+# This is a Space, which has each lens in `lens/MODEL/`.
 TUNED_LENSES = "AlignmentResearch/tuned-lens"
-# Neuronpedia's file names, by the kind of lens.
+# These are the patterns of Neuronpedia's file names, for each kind of lens.
 _FILE_NAMES = {"jlens": r"(.+)_jacobian_lens(?:_n\d+)?\.pt", "jpp": r"(.+)_jpp_lens(?:_n\d+)?\.pt"}
 _ON_HUB = re.compile(
     r"(?:hf://(?:(?P<type>space|dataset)s/)?)?(?P<repo>\w[\w.-]*/[\w.-]+)"
@@ -29,7 +29,11 @@ _FILES_BESIDE = (layout.MANIFEST, layout.FIT_REPORT, layout.FIT_PROMPTS, TUNED_C
 
 @dataclass(frozen=True, slots=True)
 class Located:
-    """`source` finds the same lens again: a Hub file at its commit, or a local name without its folder."""
+    """A lens's file or folder on this machine.
+
+    `source` is what the manifest records to find it again: a Hub file at its commit, or a local name without its
+    folder. `listed_for_model` is true if a collection lists the lens under this model.
+    """
 
     path: Path
     source: str
@@ -37,7 +41,15 @@ class Located:
 
 
 def locate_lens(source: str, model: str) -> Located:
-    """`BUNDLE#NAME` is one of a bundle's lenses. `:jpp` after `neuronpedia`, or a copy of it, asks for J++."""
+    """Find the lens that `source` names, and download it if it is on the Hub.
+
+    The forms are tried in this order:
+
+    - `BUNDLE#NAME` is one of a bundle's lenses.
+    - A local copy of Neuronpedia's collection gives its lens for `model`, and any other path gives itself.
+    - `neuronpedia` and `tuned-lens` give those collections' lens for `model`. `:jpp` after Neuronpedia's asks for J++.
+    - `owner/repo@revision/path`, or a URL that starts with `hf://`, is a file or folder on the Hub.
+    """
     bundle, _, name = source.rpartition("#")
     if bundle and not Path(source).exists() and Path(bundle, layout.MANIFEST).is_file():
         artifacts = {lens.name: lens.artifact for lens in read_manifest(Path(bundle))[0].lensport.lenses}
@@ -47,10 +59,10 @@ def locate_lens(source: str, model: str) -> Located:
     place = re.sub(r":jpp(?=$|@)", "", source)
     kind, tag = ("jlens", "") if place == source else ("jpp", ":jpp")
     path = Path(place)
-    if path.is_dir() and (
-        names := [p.relative_to(path).as_posix() for k in _FILE_NAMES for p in path.glob(f"*/{k}/*/*")]
-    ):
-        return Located(path / _choose(names, kind, model, lambda name: path / name), path.resolve().name + tag, True)
+    listed = [file for each in _FILE_NAMES for file in path.glob(f"*/{each}/*/*")] if path.is_dir() else []
+    if listed:
+        chosen = _choose([file.relative_to(path).as_posix() for file in listed], kind, model, lambda name: path / name)
+        return Located(path / chosen, path.resolve().name + tag, listed_for_model=True)
     if Path(source).exists():
         return Located(Path(source), Path(source).resolve().name)
     name, _, revision = place.partition("@")
@@ -59,7 +71,7 @@ def locate_lens(source: str, model: str) -> Located:
         chosen = _choose(
             hub.list_files(NEURONPEDIA, commit), kind, model, lambda name: _fetch(NEURONPEDIA, commit, name)
         )
-        return Located(_fetch(NEURONPEDIA, commit, chosen), f"neuronpedia{tag}@{commit}", True)
+        return Located(_fetch(NEURONPEDIA, commit, chosen), f"neuronpedia{tag}@{commit}", listed_for_model=True)
     if name == "tuned-lens":
         return _tuned_lens(model, revision or None)
     remote = _ON_HUB.fullmatch(source)
@@ -67,7 +79,9 @@ def locate_lens(source: str, model: str) -> Located:
         raise LensportError(
             f"no lens at {source}; give a file, a folder, owner/repo@revision/path, neuronpedia or tuned-lens"
         )
-    repo, repo_type, inner = remote["repo"], remote["type"] or "model", (remote["path"] or "").strip("/")
+    repo = remote["repo"]
+    repo_type = remote["type"] or "model"
+    inner = (remote["path"] or "").strip("/")
     commit = hub.resolve_commit(repo, remote["revision"], repo_type)
     pinned = (f"hf://{repo_type}s/" if remote["type"] else "") + f"{repo}@{commit}/{inner}".rstrip("/")
     return Located(_fetch_lens(repo, repo_type, commit, inner), pinned)
@@ -84,11 +98,13 @@ def _tuned_lens(model: str, revision: str | None) -> Located:
     if len(folders) > 1:
         sources = ", ".join(f"hf://spaces/{TUNED_LENSES}/{folder}" for folder in folders)
         raise LensportError(f"there are several tuned lenses for {model}; give --lens one of {sources}")
-    return Located(_fetch_lens(TUNED_LENSES, "space", commit, folders[0]), f"tuned-lens@{commit}", True)
+    return Located(
+        _fetch_lens(TUNED_LENSES, "space", commit, folders[0]), f"tuned-lens@{commit}", listed_for_model=True
+    )
 
 
 def _fetch_lens(repo: str, repo_type: str, commit: str, inner: str) -> Path:
-    """A lens file or folder of a repository, with the files that describe it."""
+    """Download a lens file or folder of a repository, with the files that describe it."""
     given = PurePosixPath(inner)
     is_file = given.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".npz")
     lenses = [given] if is_file else [given / name for name in LENS_FILES]
@@ -104,9 +120,10 @@ def _fetch_lens(repo: str, repo_type: str, commit: str, inner: str) -> Path:
 
 
 def same_model(first: str, second: str) -> bool:
-    """Owners are compared only if both names have one, as `gpt2` and `openai-community/gpt2` are one model."""
+    """Say whether two names mean one model. Owners count only if both names have one, as `gpt2` has none."""
     if "/" not in first or "/" not in second:
-        first, second = first.rpartition("/")[2], second.rpartition("/")[2]
+        first = first.rpartition("/")[2]
+        second = second.rpartition("/")[2]
     return first.casefold() == second.casefold()
 
 
@@ -116,9 +133,11 @@ def _fetch(repo: str, commit: str, name: str) -> Path:
 
 
 def _choose(names: list[str], kind: str, model: str, fetch: Callable[[str], Path]) -> str:
-    """A lens's model is in the nearest `config.yaml` of its model's folder, or failing that, in its file name.
+    """Choose this model's lens among the file `names` of Neuronpedia's collection.
 
-    Of several in one folder, the one with no count of prompts in its name is taken, or else the largest count.
+    A lens's model is named in the nearest `config.yaml` of its model's folder, or failing that in its file name. Of
+    several lenses in one folder, the one with no count of prompts in its name is taken, or else the one with the
+    largest count.
     """
     by_folder = {}
     for name in sorted(names, key=lambda name: (not re.search(r"_n\d+\.pt$", name), len(name), name)):

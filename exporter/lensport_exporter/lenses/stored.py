@@ -1,4 +1,4 @@
-"""A lens file's content, whatever its format, before it is checked against a model."""
+"""The content of a lens file in any format, before it is checked against a model."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +11,11 @@ from lensport_schemas.reports import FitReport
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StoredLens:
-    """Whatever the file does not say is None or empty.
+    """A lens as its file gives it. Whatever the file does not say is None or empty.
 
-    `numbered_by_site` means that nothing says which blocks the matrices belong to. `ends_at_last_block` means that
-    its format always holds the model's last block. `stated` keeps the file's own words.
+    `transports` maps a block to its J `[out, in]`. `numbered_by_site` means that nothing says which blocks the matrices
+    belong to, so the keys are only their order. `ends_at_last_block` means that this format always includes the model's
+    last block. `stated` keeps the file's metadata in its own words, and `notes` are warnings for the user.
     """
 
     path: Path

@@ -17,7 +17,7 @@ from lensport_schemas.reports import FitReport
 
 Floats = NDArray[np.float32]
 CHECKPOINT = "checkpoint.safetensors"
-# As the protocol's manifest and reports name them.
+# The protocol's manifest and reports use these names for the methods.
 METHOD_NAMES: dict[LensMethod, str] = {
     "jacobian": "average-input-output-jacobian",
     "relevance": "average-relevance-jacobian",
@@ -31,18 +31,26 @@ UNKNOWN_FIT = FitReport(estimator_kind=None, corpus=None, fitting=None, skipped_
 
 @dataclass(frozen=True, slots=True)
 class Centering:
+    """The means `[width]` of a centered lens, whose projection is `J (h - source mean) + target mean`."""
+
     source_means: dict[int, Floats]  # by block
     target_mean: Floats
 
 
 @dataclass(frozen=True, slots=True)
 class FitPrompt:
+    """One prompt that a lens was fitted on."""
+
     text: str
     token_ids: list[int]
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
-    """What is known of how a lens was made. `target_block` None is the last, and a negative one counts from the end."""
+    """What is known about how a lens was made.
+
+    A `target_block` of None means the last block, and a negative one counts from the end. `tuned_on` has the keys of
+    the evaluation items that J++ was tuned on.
+    """
 
     method: LensMethod = "jacobian"
     target_block: int | None = None
@@ -62,7 +70,10 @@ class Header(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class JacobianLens:
-    """`transports` maps a block to J `[out, in]`, in ascending order. The last block's is the identity."""
+    """A lens of any method, ready to be written for its model.
+
+    `transports` maps each block to its J `[out, in]`, in ascending order. The last block's J is the identity.
+    """
 
     transports: dict[int, Floats]
     centering: Centering | None
@@ -84,12 +95,20 @@ class JacobianLens:
 
 
 def last_site_only(depth: int, width: int) -> JacobianLens:
-    """The lens that needs no fit: enough to prove a model's export before a fit is paid for."""
+    """Return a lens that reads only the last block. It needs no fit, so an export can be proved before its fit."""
     origin = LensOrigin(source="none", fingerprint=None, model_match="fingerprint", notes=[])
-    return JacobianLens({depth - 1: np.eye(width, dtype=np.float32)}, None, Description(), UNKNOWN_FIT, [], origin)
+    return JacobianLens(
+        transports={depth - 1: np.eye(width, dtype=np.float32)},
+        centering=None,
+        description=Description(),
+        report=UNKNOWN_FIT,
+        prompts=[],
+        origin=origin,
+    )
 
 
 def write_lens(folder: Path, lens: JacobianLens) -> None:
+    """Write a lens's matrices, prompts and report. The report goes last, since it marks a fit as finished."""
     tensors = {layout.transport_key(i): matrix for i, matrix in enumerate(lens.transports.values())}
     if lens.centering is not None:
         tensors |= {layout.source_mean_key(i): lens.centering.source_means[b] for i, b in enumerate(lens.blocks)}
