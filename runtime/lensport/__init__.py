@@ -12,6 +12,7 @@ from lensport.client.asynchronous import AsyncAnalysis, AsyncLens, open_async
 from lensport.client.grid import Grid
 from lensport.client.lens import Lens
 from lensport.client.opening import open
+from lensport.client.patching_map import PatchingMap
 from lensport.errors import LensportError
 from lensport.server.app import create_app
 
@@ -23,6 +24,7 @@ __all__ = [
     "Grid",
     "Lens",
     "LensportError",
+    "PatchingMap",
     "create_app",
     "export",
     "fit",

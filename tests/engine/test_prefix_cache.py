@@ -71,12 +71,22 @@ def test_only_the_same_salt_and_the_same_edits_share_a_prefix(bundle):
         {"cache_salt": "two"},
         {"interventions": [STEER]},
         {"interventions": [STEER | {"strength": 0.5}]},
-        {"interventions": [STEER | {"positions": [3]}]},
+        {"interventions": [STEER | {"positions": [0, 3]}]},
         {"interventions": [STEER | {"sites": ["block.001.post"]}]},
     ]
     with lensport.open(bundle) as lens:
         assert [cached_tokens(lens, ids, **variant) for variant in variants] == [0] * len(variants)
         assert [cached_tokens(lens, ids, **variant) for variant in variants] == [19] * len(variants)
+
+
+def test_other_edits_share_what_lies_before_the_first_edited_position(bundle, oracle):
+    ids = list(range(40, 60))
+    late, early = (STEER | {"positions": positions} for positions in ([12, 15], [9, 5]))
+    with lensport.open(bundle) as lens:
+        for edits, cached in (([late], 0), ([], 12), ([late, early], 5), ([SWAP | {"positions": [12]}], 0)):
+            messages = messages_of(lens, input_token_ids=ids, interventions=edits, **LAST_ONLY)
+            assert messages[-1]["cached_tokens"] == cached
+            assert_right(oracle, messages, edits)
 
 
 def test_nothing_from_the_first_position_that_is_read_is_reused(bundle, oracle):

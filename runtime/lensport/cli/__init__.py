@@ -18,6 +18,7 @@ from lensport.cli.decompose import decompose
 from lensport.cli.evaluate import evaluate
 from lensport.cli.scan import ScanCommand, scan
 from lensport.cli.serve import serve
+from lensport.cli.trace import trace
 from lensport.cli.workspace import workspace
 from lensport.errors import LensportError
 from lensport.terminal import note
@@ -36,6 +37,7 @@ def create_cli() -> typer.Typer:
         cli.command(entry.name)(entry.load())
     cli.command()(serve)
     cli.command(cls=AnalyzeCommand)(analyze)
+    cli.command()(trace)
     cli.command(cls=ScanCommand)(scan)
     cli.command("eval")(evaluate)
     for command in (audit, workspace, compare, decompose, inspect, push, verify, check):

@@ -1,7 +1,5 @@
 """`lensport analyze`"""
 
-import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +9,7 @@ from typer.core import TyperCommand
 
 import lensport
 from lensport.bundle.sites import blocks_of, parse_blocks
+from lensport.cli.arguments import positions_of, token_of, write_text
 from lensport.cli.options import (
     ChatOption,
     ConceptsOption,
@@ -31,9 +30,8 @@ from lensport.cli.options import (
 )
 from lensport.client.table import print_grid
 from lensport.concepts.file import read_concepts
-from lensport.errors import InvalidRequest, LensportError, brief, writing_to
+from lensport.errors import InvalidRequest, LensportError
 from lensport.outputs.ndjson import encode, error_line
-from lensport.terminal import note
 
 
 class AnalyzeCommand(TyperCommand):
@@ -118,12 +116,12 @@ def analyze(
     with lensport.open(
         source, provider=provider, device_id=device_id, threads=threads, decoder=decoder, low_memory=low_memory
     ) as lens:
-        pins = [_token_id(lens, text) for text in pin or []]
+        pins = [lens.token_id(token_of(text)) for text in pin or []]
         for edit in edits:
-            edit |= {key: _token_id(lens, edit[key]) for key in edit if key.endswith("token_id")}
+            edit |= {key: lens.token_id(token_of(edit[key])) for key in edit if key.endswith("token_id")}
             edit["sites"] = parse_blocks(",".join(edit_sites or []))
             if edit_positions is not None:
-                edit["positions"] = _absolute(_positions(edit_positions), len(lens.tokenize(**given)))
+                edit["positions"] = _absolute(positions_of(edit_positions), len(lens.tokenize(**given)))
         generation: dict[str, Any] = given | {
             "max_new_tokens": max_new_tokens,
             "temperature": temperature,
@@ -138,7 +136,7 @@ def analyze(
             modes=modes,
             lens=lens_name,
             sites=None if sites is None else blocks_of(sites),
-            read_positions=None if read_positions is None else _positions(read_positions),
+            read_positions=None if read_positions is None else positions_of(read_positions),
             read_from=read_from,
             filter_non_word_tokens=words,
             pinned_token_ids=pins or None,
@@ -156,27 +154,9 @@ def analyze(
             )
             print_grid(Console(), grid, pin or [], plain)
     if html is not None:
-        _write(html, grid.html(dict(zip(pins, pin or [], strict=True))))
+        write_text(html, grid.html(dict(zip(pins, pin or [], strict=True))))
     if svg is not None:
-        _write(svg, grid.svg(pin=0, title=f"{grid.meta.model_repo}: {pin[0]!r}") if pin else grid.svg())
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with writing_to(path):
-        path.write_text(text, encoding="utf-8")
-    note(f"Wrote {path}")
-
-
-def _positions(text: str) -> list[int]:
-    """`3,5-8,-1`, where a negative one counts from the prompt's end."""
-    positions: list[int] = []
-    for part in text.split(","):
-        found = re.fullmatch(r"(-\d{1,6})|(\d{1,6})(?:-(\d{1,6}))?", part.strip(), re.ASCII)
-        if found is None or (found[3] and int(found[3]) < int(found[2])):
-            raise InvalidRequest(f"positions are written like 3,5-8,-1, not {brief(part)}")
-        positions += [int(found[1])] if found[1] else range(int(found[2]), int(found[3] or found[2]) + 1)
-    return positions
+        write_text(svg, grid.svg(pin=0, title=f"{grid.meta.model_repo}: {pin[0]!r}") if pin else grid.svg())
 
 
 def _absolute(positions: list[int], length: int) -> list[int]:
@@ -197,12 +177,6 @@ def _edits(
         *({"kind": "ablate", "token_id": token} for token in ablate),
         *({"kind": "swap", "token_id": first, "with_token_id": second} for first, second in swap),
     ]
-
-
-def _token_id(lens: lensport.Lens, argument: str) -> int:
-    """A shell can pass a piece of a character, such as $'\\xe6', which is no text."""
-    is_text = not any("\udc80" <= character <= "\udcff" for character in argument)
-    return lens.token_id(argument if is_text else os.fsencode(argument))
 
 
 def _run(opened: lensport.Lens, *, echo: bool, **request: Any) -> lensport.Grid:

@@ -20,6 +20,7 @@ from lensport.client.fields import AnyInput
 from lensport.client.grid import Grid
 from lensport.client.lens import Lens
 from lensport.client.many import activations_of, grids_of
+from lensport.client.patching_map import PatchingMap
 from lensport_schemas.messages import Decomposition, PromptToken, TopToken
 
 T = TypeVar("T")
@@ -205,6 +206,15 @@ class AsyncLens(_Awaitable[Lens]):
             **fields: `site`, and the other arguments of `Lens.decompose`.
         """
         return await _on_thread(lambda: self._opened().decompose(prompt, **fields))
+
+    async def trace(self, *args: Any, **fields: Any) -> PatchingMap:
+        """Compute a patching map on a thread.
+
+        Args:
+            *args: The two inputs and the target, as in `Lens.trace`.
+            **fields: The other arguments of `Lens.trace`.
+        """
+        return await _on_thread(lambda: self._opened().trace(*args, **fields))
 
     async def direction(self, *args: Any, **fields: Any) -> NDArray[np.float32]:
         """Get a token's direction at a site, as a unit vector `[width]`.

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.bundle.sites import Site, Sites
+from lensport.client import patching
 from lensport.client.activations import Activations
 from lensport.client.analysis import Analysis
 from lensport.client.decoding import read_vectors
@@ -29,6 +30,7 @@ from lensport.client.fields import (
 from lensport.client.grid import Grid
 from lensport.client.local import Local
 from lensport.client.many import activations_of, grids_of
+from lensport.client.patching_map import PatchingMap
 from lensport.client.remote import Remote
 from lensport.errors import InvalidRequest, brief
 from lensport_schemas.messages import Decomposition, PromptToken, TopToken
@@ -245,6 +247,43 @@ class Lens:
         found = self._connection.decompose(self._body(prompt=prompt, site=site, position=position, k=k, **fields))
         warn_of_ignored(found.ignored)
         return found
+
+    def trace(
+        self,
+        clean: str | Chat | Mapping[str, Any],
+        corrupted: str | Chat | Mapping[str, Any],
+        target: TokenLike | None = None,
+        versus: TokenLike | None = None,
+        *,
+        sites: Sites | None = None,
+        positions: Sequence[int] | None = None,
+        cache_salt: str | None = None,
+        progress: bool = True,
+    ) -> PatchingMap:
+        """Patch each residual of one prompt's run into another's, and map how much of the answer each one restores.
+
+        Args:
+            clean: The input from whose run the residuals are taken: a prompt, a chat, or `analyze`'s input fields.
+            corrupted: The input into whose run they are patched. If its length differs, it must end as `clean` does.
+            target: The next token whose log-probability is measured. By default it is the clean run's likeliest
+                token, and `versus` is the corrupted run's.
+            versus: A second token. With it, the measure is the target's logit minus this token's.
+            sites: The sites to patch, or None for all.
+            positions: The corrupted input's positions to patch, or None for all. A negative one counts from the end.
+            cache_salt: As in `analyze`.
+            progress: Whether to show progress on standard error.
+        """
+        return patching.trace(
+            self,
+            clean,
+            corrupted,
+            target=target,
+            versus=versus,
+            sites=sites,
+            positions=positions,
+            cache_salt=cache_salt,
+            progress=progress,
+        )
 
     def direction(self, token: TokenLike, site: Site, *, lens: str | None = None) -> NDArray[np.float32]:
         """Get a token's direction at a site: the unit vector along which `steer`, `ablate` and `swap` edit it.

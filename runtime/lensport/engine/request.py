@@ -12,6 +12,7 @@ from lensport.backend.buffers import Floats, Ints
 from lensport.backend.decoders.decoder import Edit
 from lensport.backend.readouts.readout import Reading
 from lensport.engine.scoring import Scorer
+from lensport.engine.slots import CacheKey
 from lensport_schemas.requests import MODES, Mode
 
 FinishReason = Literal["stop", "length"]
@@ -55,15 +56,18 @@ class EngineRequest:
         return 1 + any(edit.needs_twin for edit in self.edits)
 
     @property
-    def cache_key(self) -> tuple[str | None, bytes]:
-        """Requests may share a prefix only if this is the same: their salt, and a digest of their edits."""
+    def cache_key(self) -> CacheKey:
+        """What decides, besides the tokens, how far this request may share a prefix with another."""
         digest = hashlib.sha256()
         for edit in self.edits:
             parts = [edit.vectors, edit.positions, edit.constants]
             shapes = [None if part is None else part.shape for part in parts]
             digest.update(repr((edit.site, edit.needs_twin, shapes)).encode())
             digest.update(b"".join(part.tobytes() for part in parts if part is not None))
-        return self.cache_salt, digest.digest()
+        # An edit with no positions spares only position 0, and one token is not worth a copy.
+        starts = [0 if edit.positions is None else int(min(edit.positions, default=0)) for edit in self.edits]
+        first_edit = min(starts, default=None)
+        return CacheKey(salt=self.cache_salt, slots=self.slots, edits=digest.digest(), first_edit=first_edit)
 
     def positions_read(self, start: int, end: int) -> Ints:
         reads = bool(self.columns) or self.scorer is not None

@@ -10,7 +10,6 @@ A step is `schedule`, then the runner's work, then `update` with each chunk's re
 """
 
 import itertools
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +17,7 @@ import numpy as np
 from lensport.backend.backend import StepSizes
 from lensport.backend.buffers import ceil_div
 from lensport.engine.sequence import Chunk, ChunkResult, Reader, Sequence, Status
-from lensport.engine.slots import Prefix, SlotManager, SlotOperation
+from lensport.engine.slots import CacheKey, Prefix, SlotManager, SlotOperation
 
 SPARE_SLOTS = 2
 _SHORT = 512
@@ -35,7 +34,7 @@ class Step:
 @dataclass(slots=True)
 class _Ticket:
     arrival: int
-    cache_key: Hashable
+    cache_key: CacheKey
     last_turn: int = 0
     on_spare_slots: bool = False
 

@@ -6,7 +6,6 @@ chat keeps its own. Slots are cleared only when they are needed, and the least r
 """
 
 import heapq
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,16 +33,37 @@ class Reuse:
 SlotOperation = Clear | Reuse
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheKey:
+    """What a cached prefix depends on besides its tokens. `edits` is a digest of the request's edits.
+
+    No edit applies before the position `first_edit`, which is None if there are no edits.
+    """
+
+    salt: str | None
+    slots: int
+    edits: bytes
+    first_edit: int | None
+
+    def agreement(self, other: "CacheKey", length: int) -> int:
+        """For two requests whose first `length` tokens are the same, how many of those leave the same state."""
+        if (self.salt, self.slots) != (other.salt, other.slots):
+            return 0
+        if self.edits == other.edits:
+            return length
+        return min(length, *(key.first_edit for key in (self, other) if key.first_edit is not None))
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Prefix:
-    """The tokens that some slots hold. Only a request with the same `key` may use them.
+    """The tokens that some slots hold. A request may use them as far as its key agrees with `key`.
 
     A request that shares the first `settled` tokens goes on from this prefix, and no other will want the rest.
     `checkpoint` is the length at which recurrent state was copied, or 0.
     """
 
     slots: tuple[int, ...]
-    key: Hashable
+    key: CacheKey
     token_ids: Ints
     settled: int
     checkpoint: int = 0
@@ -75,7 +95,7 @@ class SlotManager:
         """The slots that no running sequence holds."""
         return len(self._empty) + sum(len(prefix.slots) for prefix in self._prefixes)
 
-    def allocate(self, count: int, key: Hashable, token_ids: list[int], reusable: int) -> Allocation:
+    def allocate(self, count: int, key: CacheKey, token_ids: list[int], reusable: int) -> Allocation:
         """Give `count` slots, which hold as many as can be had of the first `reusable` tokens."""
         prefix, shared, length = self._best_prefix(key, token_ids, reusable)
         if prefix is None:
@@ -113,14 +133,14 @@ class SlotManager:
         operations, self._operations = self._operations, []
         return operations
 
-    def _best_prefix(self, key: Hashable, token_ids: list[int], reusable: int) -> tuple[Prefix | None, int, int]:
+    def _best_prefix(self, key: CacheKey, token_ids: list[int], reusable: int) -> tuple[Prefix | None, int, int]:
         """The prefix that saves the most, how many tokens it shares, and how many of them can be reused."""
         best: tuple[Prefix | None, int, int] = (None, 0, 0)
         if not reusable:
             return best
         wanted = np.array(token_ids, np.int64)
-        for prefix in (each for each in reversed(self._prefixes) if each.key == key):
-            shared = _shared_length(prefix.token_ids, wanted)
+        for prefix in reversed(self._prefixes):
+            shared = key.agreement(prefix.key, _shared_length(prefix.token_ids, wanted))
             length = min(shared, reusable)
             if self._recurrent:
                 length = max(stop for stop in (0, prefix.checkpoint, len(prefix.token_ids)) if stop <= length)

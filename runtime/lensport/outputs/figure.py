@@ -6,7 +6,7 @@ from html import escape
 
 from lensport.errors import InvalidRequest, brief
 from lensport.terminal import printable
-from lensport_schemas.messages import Atom, Meta, Result, Token, TopToken
+from lensport_schemas.messages import Atom, Meta, PromptToken, Result, Token, TopToken
 from lensport_schemas.requests import Mode
 
 _ROW, _TOP, _LABEL, _CHARACTER, _LONGEST_TEXT = 20, 64, 130, 7, 12
@@ -30,27 +30,36 @@ def figure(meta: Meta, tokens: list[Token], *, mode: Mode | None, pin: int | Non
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'font-family="monospace" font-size="11" role="img"><title>{escape(printable(headings[0]))}</title>',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        _text(8, 18, headings[0], 'font-weight="bold"'),
-        _text(8, 34, headings[1], 'fill="#444"'),
-        _text(8, _TOP - 6, "token / block", 'fill="#444"'),
+        svg_text(8, 18, headings[0], 'font-weight="bold"'),
+        svg_text(8, 34, headings[1], 'fill="#444"'),
+        svg_text(8, _TOP - 6, "token / block", 'fill="#444"'),
     ]
     for index, site in enumerate(meta.sites):
-        block = site.removeprefix("block.").removesuffix(".post").lstrip("0") or "0"
-        parts.append(_text(_LABEL + column * index + 5, _TOP - 6, block, 'fill="#444"'))
+        parts.append(svg_text(_LABEL + column * index + 5, _TOP - 6, block_label(site), 'fill="#444"'))
     for y, token, row in zip(range(_TOP, height, _ROW), read, rows, strict=False):
-        parts.append(_text(8, y + 14, f"{token.position} {_short(visible(token))}", 'font-weight="bold"'))
+        parts.append(svg_text(8, y + 14, f"{token.position} {_short(visible(token))}", 'font-weight="bold"'))
         for x, (text, shade) in zip(range(_LABEL, width, column), row, strict=False):
             fill, ink = _SHADES[shade]
             parts.append(f'<rect x="{x}" y="{y}" width="{column}" height="{_ROW}" fill="{fill}" stroke="#ddd"/>')
-            parts.append(_text(x + 5, y + 14, text, f'fill="{ink}"'))
+            parts.append(svg_text(x + 5, y + 14, text, f'fill="{ink}"'))
     return "\n".join([*parts, "</svg>\n"])
 
 
-def visible(token: Token | TopToken | Atom) -> str:
+def visible(token: Token | PromptToken | TopToken | Atom) -> str:
     """Spaces, newlines and stray bytes made visible, and control characters made harmless."""
     exact = token.bytes_base64
     text = token.text if exact is None else base64.b64decode(exact).decode(errors="backslashreplace")
     return printable(text.replace(" ", "·"))
+
+
+def quoted(token: PromptToken | TopToken) -> str:
+    """A token as it is named in a sentence: its text in quotes, or its bytes if it is no whole text."""
+    return repr(base64.b64decode(token.bytes_base64) if "\ufffd" in token.text and token.bytes_base64 else token.text)
+
+
+def block_label(site: str) -> str:
+    """A site's block number, such as `4` for `block.004.post`."""
+    return site.removeprefix("block.").removesuffix(".post").lstrip("0") or "0"
 
 
 def probability_shade(result: Result) -> int:
@@ -81,5 +90,6 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"
 
 
-def _text(x: int, y: int, text: str, style: str) -> str:
+def svg_text(x: int, y: int, text: str, style: str) -> str:
+    """An SVG element that shows any text safely. `style` has its further attributes."""
     return f'<text x="{x}" y="{y}" {style}>{escape(printable(text))}</text>'
