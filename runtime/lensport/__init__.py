@@ -9,6 +9,7 @@ from lensport.building import export, fit
 from lensport.client.activations import Activations
 from lensport.client.analysis import Analysis
 from lensport.client.asynchronous import AsyncAnalysis, AsyncLens, open_async
+from lensport.client.controls import Controls
 from lensport.client.grid import Grid
 from lensport.client.lens import Lens
 from lensport.client.opening import open
@@ -21,6 +22,7 @@ __all__ = [
     "Analysis",
     "AsyncAnalysis",
     "AsyncLens",
+    "Controls",
     "Grid",
     "Lens",
     "LensportError",

@@ -41,7 +41,15 @@ class _Edit(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="ki
     ] = None
 
 
-class _AlongDirection(_Edit, frozen=True, kw_only=True):
+class _Controllable(_Edit, frozen=True, kw_only=True):
+    """An intervention that can be turned into a control for itself."""
+
+    control: Annotated[
+        Natural | None, doc("A seed. With one, the edit makes a change of the same size in a random direction.")
+    ] = None
+
+
+class _AlongDirection(_Controllable, frozen=True, kw_only=True):
     """An intervention along a unit vector `v`. Give exactly one of `token_id` and `vector`."""
 
     token_id: Annotated[Natural | None, doc("The token whose direction is `v`.")] = None
@@ -58,15 +66,15 @@ class Ablate(_AlongDirection, frozen=True, tag="ablate"):
     """Remove a direction `v` from the residual `h`, which leaves `h - (h . v) v`."""
 
 
-class Swap(_Edit, frozen=True, kw_only=True, tag="swap"):
+class Swap(_Controllable, frozen=True, kw_only=True, tag="swap"):
     """Exchange two tokens: each one's direction gets the coordinate that the other has in an unedited pass."""
 
     token_id: Annotated[Natural, doc("The first of the two tokens.")]
     with_token_id: Annotated[Natural, doc("The token to exchange it with.")]
-    strength: Annotated[float, doc("Scales the change. 1 is a full swap, and 0 is a control.")] = 1.0
+    strength: Annotated[float, doc("Scales the change. 1 is a full swap, and 0 changes nothing.")] = 1.0
 
 
-class Add(_Edit, frozen=True, kw_only=True, tag="add"):
+class Add(_Controllable, frozen=True, kw_only=True, tag="add"):
     """Add a vector to the residual `h`, which gives `h + strength * vector`."""
 
     vector: Annotated[Vector, doc("The vector to add, `[width]`. It is not normalized.")]

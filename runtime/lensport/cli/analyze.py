@@ -8,8 +8,9 @@ from rich.console import Console
 from typer.core import TyperCommand
 
 import lensport
-from lensport.bundle.sites import blocks_of, parse_blocks
-from lensport.cli.arguments import positions_of, token_of, write_text
+from lensport.bundle.sites import blocks_of
+from lensport.cli.arguments import json_text, positions_of, token_of, write_text
+from lensport.cli.edits import EditOptions
 from lensport.cli.options import (
     ChatOption,
     ConceptsOption,
@@ -28,6 +29,7 @@ from lensport.cli.options import (
     WordsOption,
     input_of,
 )
+from lensport.client.controls import MOST_CONTROLS
 from lensport.client.table import print_grid
 from lensport.concepts.file import read_concepts
 from lensport.errors import InvalidRequest, LensportError
@@ -53,7 +55,7 @@ def analyze(
     thinking: Annotated[bool | None, typer.Option(help="Turn the chat template's thinking mode on or off.")] = None,
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", help="The most tokens to generate.")] = 64,
     temperature: Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(help="A seed, to make sampling repeatable.")] = None,
+    seed: Annotated[int | None, typer.Option(help="A seed for sampling, and for --controls.")] = None,
     top_k: Annotated[int, typer.Option(help="How many tokens each readout lists.")] = 8,
     top_p: Annotated[
         float | None, typer.Option(help="Sample among the best tokens that hold this probability.")
@@ -86,9 +88,27 @@ def analyze(
     swap: Annotated[
         tuple[str, str] | None, typer.Option(help="Exchange two tokens' directions.", metavar="TOKEN TOKEN")
     ] = None,
+    add: Annotated[
+        list[Path] | None,
+        typer.Option(help="Add the vector in this .npy file; repeatable.", exists=True, dir_okay=False),
+    ] = None,
+    patch_from: Annotated[
+        str | None, typer.Option(help="Replace the residuals with those of this other prompt.", metavar="PROMPT")
+    ] = None,
     edit_sites: Annotated[list[str] | None, typer.Option(help="The blocks to edit, such as 12-20.")] = None,
     edit_positions: Annotated[
         str | None, typer.Option(help="The positions to edit, such as 3,5-8,-1.", show_default="all but 0")
+    ] = None,
+    controls: Annotated[
+        int,
+        typer.Option(help="Repeat the edits in this many random directions, and compare.", min=0, max=MOST_CONTROLS),
+    ] = 0,
+    target: Annotated[
+        str | None,
+        typer.Option(help="The next token whose log-probability --controls compares.", show_default="the unedited one"),
+    ] = None,
+    versus: Annotated[
+        str | None, typer.Option(help="Compare the target's logit minus this token's, in its place.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the stream instead of a grid.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the viewer, with the result, to this file.")] = None,
@@ -103,25 +123,29 @@ def analyze(
     low_memory: LowMemoryOption = None,
 ) -> None:
     """Show what each layer holds at each token of a prompt."""
-    given = input_of(prompt, chat, system, transcript)
-    if thinking is not None:
-        given["chat_template_kwargs"] = {**(given.get("chat_template_kwargs") or {}), "enable_thinking": thinking}
-    edits = _edits(steer or [], strength or [0.1], ablate or [], [swap] if swap else [])
-    if edit_sites and len(edit_sites) > 1:
-        raise InvalidRequest("give --edit-sites once, such as 4,8-11; it is for all the edits")
-    if bool(edits) != bool(edit_sites) or (edit_positions and not edits):
-        raise InvalidRequest("--edit-sites goes together with --steer, --ablate or --swap, as --edit-positions does")
+    given = _with_thinking(input_of(prompt, chat, system, transcript), thinking)
+    donor = None if patch_from is None else _with_thinking(input_of(patch_from, chat, system, transcript), thinking)
+    edit_options = EditOptions(
+        donor=donor,
+        steer=steer or [],
+        strengths=strength or [],
+        add=add or [],
+        ablate=ablate or [],
+        swap=swap,
+        sites=edit_sites or [],
+        positions=edit_positions,
+    )
+    if controls and not edit_sites:
+        raise InvalidRequest("--controls needs an edit to repeat, such as --ablate with --edit-sites")
+    if not controls and (target, versus) != (None, None):
+        raise InvalidRequest("--target and --versus go together with --controls")
     entries = read_concepts(concept_file) if concept_file else []
     concepts = [*dict.fromkeys(concept or []), *(entry.concept for entry in entries)]
     with lensport.open(
         source, provider=provider, device_id=device_id, threads=threads, decoder=decoder, low_memory=low_memory
     ) as lens:
         pins = [lens.token_id(token_of(text)) for text in pin or []]
-        for edit in edits:
-            edit |= {key: lens.token_id(token_of(edit[key])) for key in edit if key.endswith("token_id")}
-            edit["sites"] = parse_blocks(",".join(edit_sites or []))
-            if edit_positions is not None:
-                edit["positions"] = _absolute(positions_of(edit_positions), len(lens.tokenize(**given)))
+        edits = edit_options.interventions(lens, given)
         generation: dict[str, Any] = given | {
             "max_new_tokens": max_new_tokens,
             "temperature": temperature,
@@ -153,30 +177,27 @@ def analyze(
                 else None
             )
             print_grid(Console(), grid, pin or [], plain)
+        if controls:
+            found = lens.controls(
+                interventions=edits,
+                count=controls,
+                seed=seed or 0,
+                target=None if target is None else token_of(target),
+                versus=None if versus is None else token_of(versus),
+                lens=lens_name,
+                **given,
+            )
+            print(json_text(found) if as_json else found)
     if html is not None:
         write_text(html, grid.html(dict(zip(pins, pin or [], strict=True))))
     if svg is not None:
         write_text(svg, grid.svg(pin=0, title=f"{grid.meta.model_repo}: {pin[0]!r}") if pin else grid.svg())
 
 
-def _absolute(positions: list[int], length: int) -> list[int]:
-    if min(positions) < -length:
-        raise InvalidRequest(f"position {min(positions)} is before the start of this prompt of {length} tokens")
-    return [position if position >= 0 else length + position for position in positions]
-
-
-def _edits(
-    steer: list[str], strengths: list[float], ablate: list[str], swap: list[tuple[str, str]]
-) -> list[dict[str, Any]]:
-    """With tokens still as text."""
-    if len(strengths) not in (1, len(steer)):
-        raise InvalidRequest(f"give one --strength, or one for each --steer, not {len(strengths)} for {len(steer)}")
-    pushes = zip(steer, strengths * len(steer), strict=False)
-    return [
-        *({"kind": "steer", "token_id": token, "strength": strength} for token, strength in pushes),
-        *({"kind": "ablate", "token_id": token} for token in ablate),
-        *({"kind": "swap", "token_id": first, "with_token_id": second} for first, second in swap),
-    ]
+def _with_thinking(given: dict[str, Any], thinking: bool | None) -> dict[str, Any]:
+    if thinking is None:
+        return given
+    return given | {"chat_template_kwargs": {**(given.get("chat_template_kwargs") or {}), "enable_thinking": thinking}}
 
 
 def _run(opened: lensport.Lens, *, echo: bool, **request: Any) -> lensport.Grid:

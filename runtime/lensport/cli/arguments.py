@@ -1,8 +1,12 @@
-"""Positions, tokens and output files, as the commands take them."""
+"""Positions, tokens and output, as the commands take them."""
 
+import json
 import os
 import re
 from pathlib import Path
+
+import msgspec
+import numpy as np
 
 from lensport.errors import InvalidRequest, brief, writing_to
 from lensport.terminal import note
@@ -23,6 +27,11 @@ def token_of(argument: str) -> str | bytes:
     """A token's text, or its bytes if the shell passed a piece of a character, such as $'\\xe6'."""
     is_text = not any("\udc80" <= character <= "\udcff" for character in argument)
     return argument if is_text else os.fsencode(argument)
+
+
+def json_text(result: object) -> str:
+    """A result with arrays as one line of ASCII JSON, in which NaN is null."""
+    return json.dumps(json.loads(msgspec.json.encode(result, enc_hook=np.ndarray.tolist)))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
-import numpy as np
 import typer
 from rich.console import Console
 
 import lensport
 from lensport.cli import options
-from lensport.cli.arguments import positions_of, token_of, write_text
+from lensport.cli.arguments import json_text, positions_of, token_of, write_text
 from lensport.client.patching_map import heat_map_of
 
 
@@ -30,7 +28,8 @@ def trace(
     ] = None,
     sites: options.SitesOption = None,
     positions: Annotated[
-        str | None, typer.Option(help="The corrupted prompt's positions to patch, such as 3,5-8,-1.", show_default="all")
+        str | None,
+        typer.Option(help="The corrupted prompt's positions, such as 3,5-8,-1.", show_default="all"),
     ] = None,
     chat: options.ChatOption = False,
     system: options.SystemOption = None,
@@ -57,7 +56,7 @@ def trace(
             positions=chosen,
         )
     if as_json:
-        print(msgspec.json.encode(found, enc_hook=np.ndarray.tolist).decode())
+        print(json_text(found))
     else:
         console = Console()
         console.print(heat_map_of(found).text(console.width))

@@ -1,7 +1,5 @@
 """Pair the positions of two prompts, so that a residual can be taken from one and put into the other."""
 
-from os.path import commonprefix
-
 import numpy as np
 
 from lensport.backend.buffers import Ints
@@ -15,7 +13,8 @@ _MOST_TOKENS_SHOWN = 24
 
 def common_start(first: list[PromptToken], second: list[PromptToken]) -> int:
     """The number of tokens with which both prompts begin."""
-    return len(commonprefix([[token.id for token in tokens] for tokens in (first, second)]))
+    differing = (position for position, (a, b) in enumerate(zip(first, second, strict=False)) if a.id != b.id)
+    return next(differing, min(len(first), len(second)))
 
 
 def partners_of(receiver: list[PromptToken], donor: list[PromptToken]) -> Ints:

@@ -16,6 +16,7 @@ from lensport.client import opening
 from lensport.client.activations import Activations
 from lensport.client.analysis import Analysis, collect_unless
 from lensport.client.answers import StreamMessage
+from lensport.client.controls import Controls
 from lensport.client.fields import AnyInput
 from lensport.client.grid import Grid
 from lensport.client.lens import Lens
@@ -215,6 +216,15 @@ class AsyncLens(_Awaitable[Lens]):
             **fields: The other arguments of `Lens.trace`.
         """
         return await _on_thread(lambda: self._opened().trace(*args, **fields))
+
+    async def controls(self, prompt: str | None = None, **fields: Any) -> Controls:
+        """Compare an edit with random ones, on a thread.
+
+        Args:
+            prompt: The text to read, unless `fields` give the input.
+            **fields: The other arguments of `Lens.controls`.
+        """
+        return await _on_thread(lambda: self._opened().controls(prompt, **fields))
 
     async def direction(self, *args: Any, **fields: Any) -> NDArray[np.float32]:
         """Get a token's direction at a site, as a unit vector `[width]`.

@@ -14,6 +14,7 @@ from lensport.bundle.sites import Site, Sites
 from lensport.client import patching
 from lensport.client.activations import Activations
 from lensport.client.analysis import Analysis
+from lensport.client.controls import Controls, controls
 from lensport.client.decoding import read_vectors
 from lensport.client.fields import (
     AnyInput,
@@ -283,6 +284,35 @@ class Lens:
             positions=positions,
             cache_salt=cache_salt,
             progress=progress,
+        )
+
+    def controls(
+        self,
+        prompt: str | None = None,
+        *,
+        interventions: Interventions,
+        count: int = 20,
+        seed: int = 0,
+        target: TokenLike | None = None,
+        versus: TokenLike | None = None,
+        progress: bool = True,
+        **fields: Any,
+    ) -> Controls:
+        """Compare an edit's effect on the next token with those of random edits of the same size.
+
+        Args:
+            prompt: The text to read, unless `fields` give the input.
+            interventions: The real edit, as in `analyze`. Each control repeats all of them in random directions.
+            count: The number of controls.
+            seed: Chooses the random directions.
+            target: The next token whose log-probability is measured. By default it is the unedited run's likeliest.
+            versus: A second token. With it, the measure is the target's logit minus this token's.
+            progress: Whether to show progress on standard error.
+            **fields: `analyze`'s fields for the input, and its `lens` and `cache_salt`.
+        """
+        given = fields | {"prompt": prompt}
+        return controls(
+            self, given, interventions, count=count, seed=seed, target=target, versus=versus, progress=progress
         )
 
     def direction(self, token: TokenLike, site: Site, *, lens: str | None = None) -> NDArray[np.float32]:

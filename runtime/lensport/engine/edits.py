@@ -8,6 +8,7 @@ from lensport.bundle import layout
 from lensport.bundle.folder import Bundle
 from lensport.bundle.lenses import BundleLens
 from lensport.bundle.tensors import widened
+from lensport.engine.rotation import rotated
 from lensport.errors import InvalidRequest
 from lensport_schemas.requests import Ablate, Add, Intervention, Patch, Steer, Swap
 
@@ -17,8 +18,12 @@ def edit_of(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: 
     if intervention.positions is not None:
         positions, order = np.unique(np.array(intervention.positions, np.int64), return_index=True)
     constants = np.array(intervention.vectors, np.float32)[order] if isinstance(intervention, Patch) else None
-    vectors = _vectors(bundle, lens, intervention, site).astype(np.float32)
-    return Edit(site, vectors, positions, isinstance(intervention, Swap), constants)
+    vectors = _vectors(bundle, lens, intervention, site)
+    needs_twin = isinstance(intervention, Swap)
+    if not isinstance(intervention, Patch) and intervention.control is not None:
+        vectors = _control_of(vectors, intervention.control)
+        needs_twin = isinstance(intervention, Swap | Ablate)
+    return Edit(site, vectors.astype(np.float32), positions, needs_twin, constants)
 
 
 def direction(bundle: Bundle, lens: BundleLens, site: int, token_id: int) -> NDArray[np.float64]:
@@ -48,6 +53,18 @@ def _vectors(bundle: Bundle, lens: BundleLens, intervention: Intervention, site:
         case Patch():
             vectors[DROP] = 1
     return vectors
+
+
+def _control_of(vectors: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
+    """The same edit, turned by a random rotation R about the unedited run.
+
+    With `e = h - twin`, the real edit writes the amounts `A e + (A + B) twin` along the rows of W. The control reads
+    `e` along the turned rows of A, takes the same amounts from the twin, and writes along the turned rows of W. So
+    where the real edit sets the residual apart from its twin by d, the control sets it apart by R d.
+    """
+    turned = rotated(vectors, seed)
+    turned[TWIN:WRITE] = vectors[OWN:TWIN] + vectors[TWIN:WRITE] - turned[OWN:TWIN]
+    return turned
 
 
 def _along(bundle: Bundle, lens: BundleLens, intervention: Steer | Ablate, site: int) -> NDArray[np.float64]:
