@@ -10,7 +10,7 @@ import torch
 import lensport
 from lensport.client import patching
 from lensport.client.alignment import partners_of
-from lensport.client.lens import backend_of
+from lensport.client.lens import connection_of
 from lensport.errors import InvalidRequest
 from lensport_schemas.messages import PromptToken
 from tests.support import commands
@@ -87,7 +87,7 @@ def test_only_the_chosen_cells_are_patched(lens, oracle):
 
 
 def test_a_patch_computes_only_the_tokens_from_its_position_on(lens):
-    engine, start = backend_of(lens).service.engine, list(range(50, 80))
+    engine, start = connection_of(lens).service.engine, list(range(50, 80))
     before = engine.cached_tokens
     traced(lens, start + CLEAN, start + CORRUPTED, cache_salt="counted")
     assert engine.cached_tokens - before >= (len(lens.sites) - 1) * 4 * 32

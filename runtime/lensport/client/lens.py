@@ -251,8 +251,8 @@ class Lens:
 
     def trace(
         self,
-        clean: str | Chat | Mapping[str, Any],
-        corrupted: str | Chat | Mapping[str, Any],
+        clean: AnyInput,
+        corrupted: AnyInput,
         target: TokenLike | None = None,
         versus: TokenLike | None = None,
         *,
@@ -312,7 +312,7 @@ class Lens:
         """
         given = fields | {"prompt": prompt}
         return controls(
-            self, given, interventions, count=count, seed=seed, target=target, versus=versus, progress=progress
+            self, given, list(interventions), count=count, seed=seed, target=target, versus=versus, progress=progress
         )
 
     def direction(self, token: TokenLike, site: Site, *, lens: str | None = None) -> NDArray[np.float32]:

@@ -38,7 +38,7 @@ def grids_of(lens: "Lens", inputs: Iterable[Any], fields: dict[str, Any], abando
     known = inspect.signature(lens.analyze).parameters
 
     def ask(numbered: tuple[int, Any]) -> Grid:
-        with lens.analyze(**fields | _fields_of(*numbered, known, "analyze")) as analysis:
+        with lens.analyze(**fields | fields_of(*numbered, known, "analyze")) as analysis:
             return collect_unless(abandoned, analysis)
 
     return in_order(ask, enumerate(inputs), lens._connection.concurrency, abandoned)
@@ -52,7 +52,7 @@ def activations_of(
     fields = _reusable(fields)
 
     def request_of(numbered: tuple[int, Any]) -> dict[str, Any]:
-        return fields | _fields_of(*numbered, ActivationsRequest.__struct_fields__, "activations")
+        return fields | fields_of(*numbered, ActivationsRequest.__struct_fields__, "activations")
 
     def share_of_memory(numbered: tuple[int, Any]) -> float:
         try:
@@ -101,7 +101,7 @@ def _require_several(inputs: object, method: str) -> None:
         raise InvalidRequest(f"{method}_many can't take a whole {type(inputs).__name__}; {remedy}")
 
 
-def _fields_of(number: int, given: Any, known: Collection[str], method: str) -> dict[str, Any]:
+def fields_of(number: int, given: Any, known: Collection[str], method: str) -> dict[str, Any]:
     """Turn one input into fields. It is a prompt, a chat, or a dictionary of `known` fields."""
     # An entry of an Arrow column is a wrapper around its value.
     given = given.as_py() if hasattr(given, "as_py") else given

@@ -17,7 +17,6 @@ A plain loop costs one forward pass for each cell. Here it costs less, in three 
 - Many patches are in flight at once, and share the engine's steps.
 """
 
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,13 +25,13 @@ import numpy as np
 from lensport.backend.buffers import Floats, Ints
 from lensport.bundle.sites import Sites
 from lensport.client.alignment import NO_PARTNER, common_start, partners_of
-from lensport.client.fields import TokenLike, fields_of, site_ids
+from lensport.client.fields import AnyInput, TokenLike, site_ids
+from lensport.client.many import fields_of
 from lensport.client.patching_map import PatchingMap
 from lensport.client.target import NEXT_TOKEN, Target
 from lensport.errors import InvalidRequest, UnsupportedSite, brief
 from lensport.outputs.figure import quoted
 from lensport.progress import progress_bar
-from lensport_schemas.messages import PromptToken
 from lensport_schemas.requests import Input
 
 if TYPE_CHECKING:
@@ -46,8 +45,8 @@ _NUMBERS_AT_ONCE = 2**21
 
 def trace(
     lens: "Lens",
-    clean: Any,
-    corrupted: Any,
+    clean: AnyInput,
+    corrupted: AnyInput,
     *,
     target: TokenLike | None,
     versus: TokenLike | None,
@@ -57,7 +56,8 @@ def trace(
     progress: bool,
 ) -> PatchingMap:
     """Compute a patching map. `Lens.trace` describes the arguments."""
-    donor, receiver = _tokens_of(lens, clean, 0), _tokens_of(lens, corrupted, 1)
+    donor = lens.tokenize(**fields_of(0, clean, Input.__struct_fields__, "trace"))
+    receiver = lens.tokenize(**fields_of(1, corrupted, Input.__struct_fields__, "trace"))
     start = common_start(donor, receiver)
     if start == len(donor) == len(receiver):
         raise InvalidRequest("the two prompts have the same tokens, so there is nothing to patch")
@@ -100,13 +100,6 @@ def trace(
     )
 
 
-def _tokens_of(lens: "Lens", given: Any, number: int) -> list[PromptToken]:
-    fields = fields_of(given, number, inspect.signature(lens.analyze).parameters)
-    if others := [name for name in fields if name not in Input.__struct_fields__]:
-        raise InvalidRequest(f"a prompt to trace has only the fields that give its tokens, not {brief(others[0])}")
-    return lens.tokenize(**fields)
-
-
 def _site_names(lens: "Lens", sites: Sites | None) -> list[str]:
     known = lens.sites
     names = known if sites is None else list(dict.fromkeys(site_ids(sites, lambda: known)))
@@ -121,10 +114,12 @@ def _positions(given: Sequence[int] | None, length: int) -> list[int]:
     """The corrupted prompt's positions that were asked for, in ascending order."""
     if given is None:
         return list(range(length))
+    chosen = set()
     for position in given:
         if not isinstance(position, int | np.integer) or not -length <= position < length:
             raise InvalidRequest(f"the corrupted prompt has {length} tokens, and no position {brief(position)}")
-    return sorted({int(position) % length for position in given})
+        chosen.add(int(position) % length)
+    return sorted(chosen)
 
 
 def _target(lens: "Lens", runs: list[dict[str, Any]], target: TokenLike | None, versus: TokenLike | None) -> Target:
