@@ -73,9 +73,10 @@ def test_a_server_takes_the_mode_when_it_is_asked_to(bundle_of):
         assert "low-memory" in server.get("/v1/lens/manifest").json()["lensport"]["serving"]["path"]
 
 
-def test_a_containers_limit_bounds_the_available_memory(tmp_path):
+def test_a_containers_limit_bounds_the_available_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("lensport.backend.host._SYSFS", tmp_path)
     (tmp_path / "fs/cgroup").mkdir(parents=True)
     (tmp_path / "fs/cgroup/memory.max").write_text("max\n")
-    assert available_memory(tmp_path) > 10**6
+    assert available_memory() > 10**6
     (tmp_path / "fs/cgroup/memory.max").write_text("123456\n")
-    assert available_memory(tmp_path) == 123456
+    assert available_memory() == 123456

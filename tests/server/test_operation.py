@@ -201,4 +201,5 @@ def test_threads_follow_the_containers_quota(files, expected, tmp_path, monkeypa
     (tmp_path / "fs/cgroup/cpu").mkdir(parents=True)
     for name, text in files.items():
         (tmp_path / "fs/cgroup" / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == expected
+    monkeypatch.setattr("lensport.backend.host._SYSFS", tmp_path)
+    assert usable_cores() == expected

@@ -198,6 +198,7 @@ class Checkpoint:
         )
 
     def _fill(self, tensors: dict[str, NDArray[Any]], folder: Path) -> None:
+        """Copy in the saved sums, from the checkpoint's own tensors or from its shards."""
         self.residual_sums[...] = tensors["residual_sums"]
         self.clusters = tensors.get("clusters", self.clusters).copy()
         self.cluster_sizes[...] = tensors.get("sizes", 0)
@@ -211,6 +212,7 @@ class Checkpoint:
             self.sums[shard.part, :, shard.first : shard.first + shard.count] = values
 
     def _write_shards(self, folder: Path) -> None:
+        """Write a new generation of each shard that has a changed row."""
         shards = {(shard.part, shard.first): shard for shard in self.progress.shards}
         count = next((shard.count for shard in shards.values()), max(1, _SHARD_BYTES // self.sums[0, :, 0].nbytes))
         generation = 1 + max((shard.generation for shard in shards.values()), default=0)

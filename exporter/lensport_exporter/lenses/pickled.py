@@ -81,6 +81,7 @@ def _read_reference(path: Path, content: dict[str, Any]) -> StoredLens:
 
 
 def _read_jpp(path: Path, content: dict[str, Any]) -> StoredLens:
+    """Read a J++ lens, whose matrices are either keyed by block or listed in the order of `source_layers`."""
     config = content.get("config") or {}
     matrices = content["parameters"]["jacobians"]
     if not isinstance(matrices, Mapping):

@@ -83,6 +83,7 @@ class VectorService:
         return Direction(direction(bundle, lens, site, request.token_id).tolist())
 
     def prepare_decomposition(self, fields: Any) -> PreparedDecomposition:
+        """Check a request to decompose, as a request for the activations of one site and position."""
         request = typed(fields, DecomposeRequest)
         checker = self._service.checker
         if request.k > checker.limits.max_atoms:

@@ -97,6 +97,7 @@ class Prompter:
         return template
 
     def _encode(self, text: str, limit: int | None, *, special_tokens: bool) -> list[int]:
+        """Encode a text. With a `limit`, try longer and longer starts of it, and stop at one that is over the limit."""
         if limit is not None:
             enough = limit + _MARGIN
             length = _CHARACTERS_A_TOKEN * enough

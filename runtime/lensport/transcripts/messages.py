@@ -77,6 +77,7 @@ def _with_role(message: Message, field: str, chat: PlainChat) -> Message:
 
 
 def _from_sharegpt(message: Message, field: str) -> Message:
+    """Convert a ShareGPT message, which has `from` and `value` in place of `role` and `content`."""
     speaker = message["from"]
     if not isinstance(speaker, str) or speaker.lower() not in _SHAREGPT_ROLES:
         raise InvalidRequest(f"{field}.from is {brief(speaker)}, which is none of {', '.join(_SHAREGPT_ROLES)}")

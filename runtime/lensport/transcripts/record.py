@@ -91,6 +91,7 @@ def input_in(value: Any, columns: Sequence[str] = COLUMNS, *, chosen: bool = Fal
 
 
 def _input_in(record: dict[str, Any], columns: Sequence[str], chosen: bool) -> Transcript | Text:
+    """Find the record's input column, and join to it whichever other fields belong to the same chat or text."""
     fields = _Fields(_with_attachments(record))
     name = fields.find(*columns) or (None if chosen else _wrapped_input(fields))
     if name is None:

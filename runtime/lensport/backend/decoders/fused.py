@@ -73,6 +73,7 @@ class FusedDecoder:
         return None
 
     def run(self, seqs: Sequence[SequenceInput], *, project: bool) -> StepActivations:
+        """Launch a captured step if each sequence has one token and that shape was captured, or else run it packed."""
         for seq in seqs:
             self.cache.lengths[seq.slot] = seq.end
         edits = edit_inputs(seqs, self._shape)

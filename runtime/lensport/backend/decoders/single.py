@@ -127,6 +127,7 @@ class SingleDecoder:
         return residuals
 
     def _cache_for(self, seq: SequenceInput) -> _Cache:
+        """Return the slot's cache, first making it or extending it if these tokens would not fit."""
         capacity = round_up(min(math.ceil(_GROWTH * seq.end), seq.max_length), _CAPACITY_MULTIPLE)
         cache = self._caches.get(seq.slot)
         if cache is None:
@@ -135,7 +136,8 @@ class SingleDecoder:
                 zeros = self._upload(np.zeros(shape_of(state, 1, capacity), np.float32))
                 (cache.attention if "length" in state.shape else cache.recurrent)[state.input] = zeros
         elif seq.end > cache.capacity:
-            cache.attention, cache.capacity = self._resized(cache, cache.length, capacity), capacity
+            cache.attention = self._resized(cache, cache.length, capacity)
+            cache.capacity = capacity
         return cache
 
     def _resized(self, cache: _Cache, length: int, capacity: int) -> dict[str, DeviceTensor]:

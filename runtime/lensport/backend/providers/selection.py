@@ -30,6 +30,7 @@ def open_provider(bundle: Bundle, options: BackendOptions) -> tuple[Provider, li
 
 
 def _candidates(options: BackendOptions) -> Iterator[type[Provider]]:
+    """Yield the providers to try, in order of preference."""
     if options.provider != "auto":
         yield _BY_NAME[options.provider]
     elif options.device_id:

@@ -73,6 +73,7 @@ class DenseReadout:
         return Reading(ids, logits, pinned, ranks, normalizers if normalize else None)
 
     def _call(self, vectors: Buffer, joint: JointQuery, normalize: bool, whole_rows: Sequence[int]) -> Call:
+        """Bind the graph's inputs. It will output all the logits of `whole_rows`, which index the query's rows."""
         # Only the CPU's TopK is known to take a k of 0.
         top_k = max(1, joint.top_k) if self._scores is None else joint.top_k
         inputs: dict[str, NDArray[Any] | Buffer] = {

@@ -102,6 +102,7 @@ class HalfReadout:
             self._capture(vectors, [sample] * min(draws, self.max_rows), precise=False)
 
     def read(self, vectors: Buffer, queries: Sequence[Query]) -> list[Reading]:
+        """Answer the queries in as few groups as possible, each through the screen or through the precise graph."""
         # If the others need the precise graph anyway, a next token's single row joins them, to save a pass over the
         # unembedding.
         only_precise = all(query.needs_all_logits or len(query.rows) == 1 for query in queries)
@@ -223,7 +224,9 @@ def _draws(joint: JointQuery, size: int) -> tuple[dict[str, NDArray[Any]], dict[
     offsets = np.zeros((size, 2), np.int64)
     weights = np.ones((size, 2), np.float32)
     for place, (row, draw) in enumerate(joint.draws.items()):
-        rows[place], offsets[place], weights[place] = row, draw.offsets(), draw.weights()
+        rows[place] = row
+        offsets[place] = draw.offsets()
+        weights[place] = draw.weights()
     arrays: dict[str, NDArray[Any]] = {"sample_rows": rows, "offsets": offsets, "weights": weights}
     return arrays, {"sampled_ids": (INT, (size,)), "sampled_doubtful": (_BOOL, (size,))}
 
@@ -235,7 +238,8 @@ def _reading_of(found: dict[str, NDArray[Any]], joint: JointQuery) -> tuple[Read
     logits = found["top_logits"][:count, : joint.top_k]
     doubtful = found["doubtful"][:count] if "doubtful" in found else np.zeros(count, np.bool_)
     if drawn := list(joint.draws):
-        ids[drawn, 0], doubtful[drawn] = found["sampled_ids"][: len(drawn)], found["sampled_doubtful"][: len(drawn)]
+        ids[drawn, 0] = found["sampled_ids"][: len(drawn)]
+        doubtful[drawn] = found["sampled_doubtful"][: len(drawn)]
     if "doubtful" in found:
         return top_only(ids, logits), doubtful
     pinned = found["pinned_logits"][:count, :pins], found["pinned_ranks"][:count, :pins]

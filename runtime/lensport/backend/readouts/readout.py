@@ -104,12 +104,14 @@ class JointQuery:
 
     @classmethod
     def of(cls, queries: Sequence[Query]) -> "JointQuery":
+        """Join the queries' rows in order. A pin with no label is a group of its own."""
         counts = [len(query.rows) for query in queries]
         pins = np.zeros((len(queries), max(len(query.pinned_ids) for query in queries)), np.int64)
         groups = np.full_like(pins, -1)
         for place, query in enumerate(queries):
             count = len(query.pinned_ids)
-            pins[place, :count], groups[place, :count] = query.pinned_ids, query.pin_groups or range(count)
+            pins[place, :count] = query.pinned_ids
+            groups[place, :count] = query.pin_groups or range(count)
         ends = np.cumsum(counts).tolist()
         return cls(
             rows=np.concatenate([query.rows for query in queries]),
