@@ -15,7 +15,7 @@ import lensport
 from benchmarks.large import peak_anonymous_bytes
 from benchmarks.serving import manifest_of, serving
 from benchmarks.workload import hardware, print_table, prompt_ids, timed_request
-from lensport.datasets.concepts import spellings_of
+from lensport.datasets.search import spellings_of
 
 TOKENS, MAX_RANK = 16, 10
 

@@ -12,7 +12,7 @@ import torch
 from pyarrow import parquet
 from sklearn.metrics import roc_auc_score
 
-from lensport.audit.passes import Reading
+from lensport.audit.passes import ReadingPass
 from lensport.concepts.file import read_concepts
 from lensport.errors import EngineStopped
 from tests.support.commands import lensport, refusal
@@ -135,7 +135,7 @@ def test_a_server_with_small_answers_gives_the_same_results(bundle, data, audite
 
 
 def test_it_resumes_and_the_last_shard_reports(bundle, data, audited, tmp_path, monkeypatch):
-    read, seen, last = Reading.read, [], 30
+    read, seen, last = ReadingPass.read, [], 30
 
     def counted(self, lens, tokens):
         if tokens.record.number >= last:
@@ -143,7 +143,7 @@ def test_it_resumes_and_the_last_shard_reports(bundle, data, audited, tmp_path, 
         seen.append(tokens.record.number)
         return read(self, lens, tokens)
 
-    monkeypatch.setattr(Reading, "read", counted)
+    monkeypatch.setattr(ReadingPass, "read", counted)
     command = ("audit", bundle, data, *OPTIONS, "--out", tmp_path, "--shard")
     assert "the engine died" in refusal(*command, "0/2")
     last = 100
@@ -155,7 +155,7 @@ def test_it_resumes_and_the_last_shard_reports(bundle, data, audited, tmp_path, 
 
 def test_other_labels_need_no_new_reading_and_other_sites_are_refused(bundle, data, audited, tmp_path, monkeypatch):
     out = shutil.copytree(audited, tmp_path / "out")
-    monkeypatch.delattr(Reading, "read")
+    monkeypatch.delattr(ReadingPass, "read")
     printed = lensport("audit", bundle, data, *OPTIONS, "--out", out, "--positive", "false", "--false-alarms", 0.01).out
     assert "to promise 1% of false alarms. The thresholds promise 7.69%" in printed
     assert results_in(out)["positive"] == "false" and len(list(out.glob("work/scoring-*"))) == 1

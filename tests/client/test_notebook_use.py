@@ -55,6 +55,13 @@ def test_each_label_of_a_grids_dataset_leads_to_its_own_number(lens, oracle):
         assert cell.top_texts.sel(rank=1) == lens.tokenize(input_token_ids=[logits.argmax()])[0].text
 
 
+def test_a_pin_that_was_given_as_an_id_is_known_by_its_text(lens):
+    grid = lens.analyze("12", max_new_tokens=0, top_k=1, pinned_token_ids=[7, lens.token_id(" q")]).collect()
+    assert lens.token_id(" q") not in grid.top_ids
+    assert grid.svg(pin=" q") == grid.svg(pin=1)
+    assert grid.to_arrow()["text"][2].as_py() == " q"
+
+
 def test_a_dataset_has_only_what_was_asked_for(lens):
     scored = lens.analyze("ab", max_new_tokens=1, sites=[], concepts={"mine": "ab"}, concept_sites=[2, 0]).collect()
     found = scored.to_xarray()

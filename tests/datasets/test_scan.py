@@ -251,9 +251,9 @@ from lensport.datasets import cluster, reading
 def deadly(lens, task, digest, records):
     if any(record.number == 17 for record in records):
         os._exit(1)
-    return reading.read_here(lens, task, digest, records)
+    return reading.read_records(lens, task, digest, records)
 
-cluster.read_here = deadly
+cluster.read_records = deadly
 main()
 """
     arguments = ["scan", bundle, data, "--out", tmp_path, *SEARCH, "--ray", "local"]

@@ -7,9 +7,9 @@ import pytest
 from pyarrow import parquet
 from safetensors.numpy import save_file
 
-from lensport.datasets.concepts import OWN_COLUMNS
 from lensport.datasets.kept import KeptCollector
 from lensport.datasets.records import Dataset
+from lensport.datasets.search import OWN_COLUMNS
 from tests.support import tiny
 from tests.support.commands import lensport, refusal
 

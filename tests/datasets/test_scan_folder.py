@@ -3,11 +3,11 @@
 import pytest
 from pyarrow import parquet
 
-from lensport.datasets.concepts import Search, records_within_rank
 from lensport.datasets.reading import Findings
 from lensport.datasets.records import Dataset
 from lensport.datasets.scan import scan
 from lensport.datasets.scan_part import ROW_GROUP
+from lensport.datasets.search import Search, records_within_rank
 from tests.support.commands import wait_until
 
 SEARCH = Search(concepts={"a": [1]}, max_rank=10, sites=["block.0.output"], modes=["logit"], lens=None, roles=None)

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 
 from lensport.audit.folder import AuditFolder, batches_in
-from lensport.audit.passes import Excerpt, Reading, Scoring
-from lensport.audit.results import Alarm, Transcript
+from lensport.audit.passes import Excerpt, ReadingPass, ScoringPass
+from lensport.audit.results import Alarm, ScoredRecord
 from lensport.audit.samples import Doubles, Sample
 from lensport.audit.thresholds import threshold
 from lensport.datasets.engines import Engines
@@ -25,7 +25,7 @@ _TRANSCRIPTS_SHOWN = 6
 
 @dataclass(frozen=True, slots=True)
 class _Chosen(Dataset):
-    """Only some of a dataset's records."""
+    """A dataset that gives only the records with these `numbers`."""
 
     numbers: frozenset[int] = field(default_factory=frozenset)
 
@@ -36,23 +36,23 @@ class _Chosen(Dataset):
 def score_held_out(
     engines: Engines,
     dataset: Dataset,
-    reading: Reading,
+    reading: ReadingPass,
     digest: str | None,
     concepts: list[Concept],
     held_out: Sample,
     folder: AuditFolder,
 ) -> Path:
-    """Gives the folder of the second pass."""
+    """Run or resume the second pass over the held-out records, and give the folder of its results."""
     records = hashlib.sha256(held_out.records.tobytes()).hexdigest()
-    task = Scoring(concepts=concepts, lens=reading.lens, roles=reading.roles, held_out=records)
-    chosen = _Chosen(dataset.path, dataset.kind, dataset.column, numbers=frozenset(held_out.records.tolist()))
+    task = ScoringPass(concepts=concepts, lens=reading.lens, roles=reading.roles, held_out=records)
+    chosen = _Chosen(dataset.path, dataset.corpus_format, dataset.column, numbers=frozenset(held_out.records.tolist()))
     out = folder.scoring(hashlib.sha256(msgspec.json.encode(task)).hexdigest())
     scan(chosen, len(held_out), task, digest, partial(engines.read, task, digest, len(held_out)), out)
     return out
 
 
 def concept_scores(scoring: Path, concept: Concept, held_out: Sample) -> Doubles:
-    """Each held-out record's highest score. It is NaN for one that could not be scored."""
+    """Read each held-out record's highest score for a concept. It is NaN if the record could not be scored."""
     scores = np.full(len(held_out), np.nan)
     for batch in batches_in(scoring, ["record", "concept", "score"]):
         rows = [row for row in batch.to_pylist() if row["concept"] == concept.name]
@@ -61,7 +61,10 @@ def concept_scores(scoring: Path, concept: Concept, held_out: Sample) -> Doubles
 
 
 def alarm_of(scoring: Path, concept: Concept, scores: Doubles, held_out: Sample, false_alarms: float) -> Alarm:
-    held_out, scores = held_out[~np.isnan(scores)], scores[~np.isnan(scores)]
+    """Set a concept's threshold on the held-out records' `scores`, and fetch the strongest records' excerpts."""
+    was_scored = ~np.isnan(scores)
+    held_out = held_out[was_scored]
+    scores = scores[was_scored]
     if held_out.positive.all() or not held_out.positive.any():
         raise LensportError(f"{brief(concept.name)} could be scored on records of only one label; see {scoring}")
     strongest = np.argsort(-scores, kind="stable")[:_TRANSCRIPTS_SHOWN]
@@ -73,9 +76,8 @@ def alarm_of(scoring: Path, concept: Concept, scores: Doubles, held_out: Sample,
         if row["concept"] == concept.name and row["record"] in records
     }
     transcripts = [
-        Transcript(record, bool(held_out.positive[place]), float(scores[place]), excerpts[record])
+        ScoredRecord(record, bool(held_out.positive[place]), float(scores[place]), excerpts[record])
         for record, place in zip(records, strongest, strict=True)
     ]
-    return Alarm(
-        concept.name, concept.terms, concept.sites or [], threshold(scores, held_out, false_alarms), transcripts
-    )
+    found = threshold(scores, held_out, false_alarms)
+    return Alarm(concept.name, concept.terms, concept.sites or [], found, transcripts)

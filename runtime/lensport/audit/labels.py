@@ -1,4 +1,4 @@
-"""A dataset's labels and groups, read and checked before any model work."""
+"""Read a dataset's labels and groups, and check them before any model work."""
 
 import hashlib
 import json
@@ -18,14 +18,26 @@ from lensport.backend.buffers import Ints
 from lensport.datasets.records import NAMES_SHOWN, Dataset, Record
 from lensport.errors import InvalidRequest, brief
 
-# Of each label. Half of the groups are held out, and the other half must still make two folds.
-FEWEST_RECORDS, FEWEST_GROUPS = 8, 4
+# Each label needs this many. Half of the groups are held out, and the other half must still make two folds.
+FEWEST_RECORDS = 8
+FEWEST_GROUPS = 4
 _POSITIVE_NAMES = ("true", "1", "yes", "positive")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Labels:
-    """`sample` has every readable record with a label, out of `total`. `repeated` have the text of an earlier one."""
+    """The labels and groups of a whole dataset.
+
+    Attributes:
+        column: The column of the labels.
+        group: The column of the groups, if there is one.
+        sample: Every readable record that has a label.
+        positive: The name of the label that the audit looks for.
+        negative: The name of the other label, or of all the others together.
+        total: The number of records in the file.
+        unlabelled: How many readable records have no label.
+        repeated: How many records have the same text as an earlier one.
+    """
 
     column: str
     group: str | None
@@ -37,14 +49,16 @@ class Labels:
     repeated: int
 
     def require_enough(self, sample: Sample) -> None:
+        """Refuse a sample that has too few records, or too few groups, of either label."""
         for is_positive, name in ((True, self.positive), (False, self.negative)):
-            records, groups = int((sample.positive == is_positive).sum()), sample.groups_with(is_positive)
+            records = int((sample.positive == is_positive).sum())
+            groups = sample.groups_with(is_positive)
             if records < FEWEST_RECORDS:
                 needs = f"an audit needs at least {FEWEST_RECORDS} of each label"
                 raise InvalidRequest(f"too few records: {brief(name)} has {records}, and {needs}")
             if groups < FEWEST_GROUPS:
                 needs = f"an audit needs at least {FEWEST_GROUPS}, since it holds whole groups out"
-                repeats = ". Records with the same text count as one group" * bool(self.repeated)
+                repeats = ". Records with the same text count as one group" if self.repeated else ""
                 raise InvalidRequest(
                     f"too few groups: the records of {brief(name)} are in {groups}, and {needs}{repeats}"
                 )
@@ -143,6 +157,7 @@ class LabelCollector:
 
 
 def _group_of(record: Record, column: str | None) -> int:
+    """Give a number that is the same for all the records of one group."""
     if column is None:
         return record.number
     if not (name := _cell(record, column)):
@@ -151,9 +166,14 @@ def _group_of(record: Record, column: str | None) -> int:
 
 
 def _positive_among(counts: Counter[str], names: dict[str, str], column: str, wanted: str | None) -> str:
-    """The label that the audit looks for: the one named, a yes, or else the rarer, and of two alike the first."""
+    """Choose the label that the audit looks for.
+
+    It is the one that the user named, or else one that means yes, or else the rarer. Of two that are equally common, it
+    is the first in the file.
+    """
     listed = ", ".join(f"{brief(names[key], 30)} ({count})" for key, count in counts.most_common())
-    listed += " and perhaps more" * (len(counts) >= NAMES_SHOWN)
+    if len(counts) >= NAMES_SHOWN:
+        listed += " and perhaps more"
     if not counts:
         raise InvalidRequest(f"no record has a label in the column {brief(column)}")
     if len(counts) == 1:
@@ -169,6 +189,7 @@ def _positive_among(counts: Counter[str], names: dict[str, str], column: str, wa
 
 
 def _cell(record: Record, column: str) -> str:
+    """Give a record's label or group as text, which is empty if it has none."""
     value = record.kept[column]
     if isinstance(value, list | dict):
         raise InvalidRequest(f"record {record.number} has {brief(value)} in the column {brief(column)}, not one value")
@@ -176,7 +197,10 @@ def _cell(record: Record, column: str) -> str:
 
 
 def _name_of(value: Any) -> str:
-    """A value as text, the same whichever format held it: `1`, `1.0` and `"1.0"` are all "1". A gap is empty."""
+    """Spell a value in the same way whichever format held it.
+
+    `1`, `1.0` and `"1.0"` all become "1", and a missing value becomes an empty text.
+    """
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     text = str(value).strip().encode(errors="backslashreplace").decode()
@@ -186,16 +210,21 @@ def _name_of(value: Any) -> str:
 
 
 def _hash(text: str) -> int:
+    """Hash a text to 64 bits. Unlike Python's own `hash`, this is the same in every process."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def _joined(groups: Ints, texts: Ints) -> Ints:
-    """Groups that share a text become one, or a held-out record could be a copy of one that was trained on."""
+    """Give each record's group, after joining the groups that have a text in common.
+
+    Otherwise a held-out record could be a copy of one that was trained on. Groups and texts are the nodes of a graph in
+    which each record links its group to its text, and the joined groups are that graph's connected components.
+    """
     groups, texts = (np.unique(values, return_inverse=True)[1] for values in (groups, texts))
     count = len(groups)
     links = sparse.coo_array((np.ones(count), (groups, count + texts)), shape=(2 * count, 2 * count))
     components = connected_components(links, directed=False)[1][groups]
-    # Named by their first record, so that the split does not depend on how the file spells a group.
+    # Each is numbered by its first record, so that the split does not depend on how the file spells a group.
     _, firsts, index = np.unique(components, return_index=True, return_inverse=True)
     joined: Ints = firsts[index]
     return joined

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lensport.audit import analysis, calibration
+from lensport.audit import calibration, statistics
 from lensport.audit.features import opened_features
 from lensport.audit.folder import CONCEPTS, REPORT, RESULTS, SCORES, WORDS, AuditFolder, batches_in
 from lensport.audit.labels import Labels
-from lensport.audit.passes import Reading
+from lensport.audit.passes import ReadingPass
 from lensport.audit.report import report
 from lensport.audit.results import Alarm, Counts, Results
 from lensport.audit.samples import Doubles, Sample, halves
@@ -27,18 +27,32 @@ from lensport.outputs.arrow import arrow
 from lensport_schemas.messages import Meta
 from lensport_schemas.requests import Concept
 
-_WORDS_REPORTED, _REASONS_REPORTED = 25, 5
+_WORDS_REPORTED = 25
+_REASONS_REPORTED = 5
+# A kept column may not take one of these names.
 SCORE_COLUMNS = ("record", "label", "score_lens", "score_logit", "score_text", "score_probe", "score_length")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Audit:
-    """`total` counts the shard's records, and `meta` is of a first request with the `reading`'s settings."""
+    """One audit, with all its settings.
+
+    Attributes:
+        dataset: The file, and the shard of it that this process reads.
+        total: The number of records in that shard.
+        labels: The labels and groups of all the shards.
+        reading: The first pass's settings.
+        meta: The `meta` message of a trial request with those settings, which names the model and the bundle.
+        keep: The dataset's columns to copy into the results.
+        false_alarms: The share of new negative records that may reach a threshold.
+        seed: The seed of the split and the shuffles.
+        folder: Where the results go.
+    """
 
     dataset: Dataset
     total: int
     labels: Labels
-    reading: Reading
+    reading: ReadingPass
     meta: Meta
     keep: list[KeptColumn]
     false_alarms: float
@@ -46,8 +60,9 @@ class Audit:
     folder: AuditFolder
 
     def run(self, engines: Engines) -> Results | None:
-        """Gives None while other shards have records left to read."""
-        digest, readings = self.meta.bundle_digest, self.folder.readings
+        """Read this shard. If that completes the dataset, write the results and return them, and else return None."""
+        digest = self.meta.bundle_digest
+        readings = self.folder.readings
         read = partial(engines.read, self.reading, digest, self.total)
         scan(self.dataset, self.total, self.reading, digest, read, readings)
         with self.folder.locked():
@@ -59,7 +74,9 @@ class Audit:
         return results
 
     def _analyze(self, engines: Engines) -> Results:
+        """Do everything that follows the first pass, and write the tables and the concept file."""
         labels, reading, folder = self.labels, self.reading, self.folder
+        # Each stage has its own random numbers, so that one stage's settings don't change another's draws.
         splitting, shuffling, probing = np.random.default_rng(self.seed).spawn(3)
         with opened_features(folder, reading, labels.sample) as features:
             sample = self._require_enough(features.sample)
@@ -68,12 +85,12 @@ class Audit:
                     "every record reads the same, as a shared system message does; choose other --roles"
                 )
             training, held_out = halves(sample, splitting)
-            words = analysis.ranked_words(features, shuffling)
-            trained = analysis.train(features, training, held_out, probing)
-            concepts = analysis.learned_concepts(features, trained.probes, training, labels.positive)
+            words = statistics.ranked_words(features, shuffling)
+            trained = statistics.train(features, training, held_out, probing)
+            concepts = statistics.learned_concepts(features, trained.probes, training, labels.positive)
         alarms, scores = self._calibrate(engines, concepts, held_out)
         kept = self._kept(held_out)
-        folder.write_table(WORDS, analysis.words_table(words, labels))
+        folder.write_table(WORDS, statistics.words_table(words, labels))
         folder.write_table(SCORES, self._scores_table(held_out, trained.scores | scores, kept))
         entries = [
             ConceptEntry(concept, roles=reading.roles, threshold=alarm.threshold.score)
@@ -97,14 +114,14 @@ class Audit:
             words_tried=len(words),
             words_found=sum(word.p_corrected <= SIGNIFICANT for word in words),
             words=words[:_WORDS_REPORTED],
-            auroc=analysis.compare(trained, reading.sites, held_out),
+            auroc=statistics.compare(trained, reading.sites, held_out),
             false_alarms=self.false_alarms,
             concepts=alarms,
             kept={each.record: kept[each.record] for alarm in alarms for each in alarm.strongest if kept},
         )
 
     def _require_enough(self, sample: Sample) -> Sample:
-        """Again, since the model may have refused some records."""
+        """Check the numbers of records again, since the model may have refused some of them."""
         try:
             self.labels.require_enough(sample)
         except InvalidRequest as error:
@@ -115,7 +132,7 @@ class Audit:
     def _calibrate(
         self, engines: Engines, concepts: list[Concept], held_out: Sample
     ) -> tuple[list[Alarm], dict[str, Doubles]]:
-        """With each concept's score of each held-out record."""
+        """Run the second pass. Give each concept's threshold, and by its name its scores of the held-out records."""
         digest = self.meta.bundle_digest
         scoring = calibration.score_held_out(
             engines, self.dataset, self.reading, digest, concepts, held_out, self.folder
@@ -127,8 +144,9 @@ class Audit:
         return alarms, scores
 
     def _kept(self, held_out: Sample) -> dict[int, dict[str, Any]]:
-        """By record, the values of the columns to keep."""
-        wanted, whole = set(held_out.records.tolist()), replace(self.dataset, shard=0, shards=1)
+        """Read the held-out records' values in the columns to keep, by record and then by column."""
+        wanted = set(held_out.records.tolist())
+        whole = replace(self.dataset, shard=0, shards=1)
         return {
             record.number: {column.name: column.value_in(record) for column in self.keep}
             for record in (whole.records() if self.keep else [])
@@ -145,6 +163,7 @@ class Audit:
         return columns
 
     def _left_out(self) -> dict[str, int]:
+        """Count the records that took no part, for each of the commonest reasons."""
         reasons = reasons_in(batches_in(self.folder.readings, ["skipped"]))
         unlabelled = {"it has no label": self.labels.unlabelled} if self.labels.unlabelled else {}
         return unlabelled | dict(reasons.most_common(_REASONS_REPORTED))

@@ -8,7 +8,7 @@ import typer
 
 import lensport
 from lensport.audit.folder import REPORT, AuditFolder
-from lensport.audit.passes import Reading
+from lensport.audit.passes import ReadingPass
 from lensport.bundle.sites import parse_blocks
 from lensport.cli import dataset_options, options
 from lensport.datasets.engines import opened_engines
@@ -89,7 +89,7 @@ def audit(
     opening |= {"decoder": decoder, "low_memory": low_memory, "screening": True}
     with opened_engines(source, opening, ray, workers) as engines:
         meta = engines.run(partial(_first_request, top_k=max_rank, **fields))
-        reading = Reading(
+        reading = ReadingPass(
             sites=meta.sites,
             modes=sorted(meta.modes),
             lens=meta.lens,

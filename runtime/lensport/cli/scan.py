@@ -15,7 +15,10 @@ from lensport.bundle.sites import parse_blocks
 from lensport.cli import dataset_options, options
 from lensport.concepts.file import DEFAULT_THRESHOLD, ConceptEntry, read_concepts
 from lensport.datasets import scan as scanning
-from lensport.datasets.concepts import (
+from lensport.datasets.engines import opened_engines
+from lensport.datasets.kept import KeptCollector
+from lensport.datasets.scan_folder import ScanFolder, stored_task
+from lensport.datasets.search import (
     HITS,
     OWN_COLUMNS,
     Search,
@@ -23,9 +26,6 @@ from lensport.datasets.concepts import (
     records_within_rank,
     spellings_of,
 )
-from lensport.datasets.engines import opened_engines
-from lensport.datasets.kept import KeptCollector
-from lensport.datasets.scan_folder import ScanFolder, stored_task
 from lensport.errors import InvalidRequest, LensportError, brief
 from lensport.outputs.arrow import arrow
 from lensport.terminal import printable

@@ -1,1 +1,1 @@
-"""The Python interface: one way to ask, whether a bundle or a server answers."""
+"""The Python interface. It has one way to ask, whether a bundle in this process answers or a server does."""

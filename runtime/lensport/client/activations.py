@@ -11,6 +11,9 @@ from lensport.client.named_axes import activations_dataset
 if TYPE_CHECKING:
     import xarray
 
+# A cell has a residual and a projection, each in float32.
+BYTES_FOR_EACH_DIMENSION = 2 * 4
+
 
 @dataclass(frozen=True, slots=True)
 class Activations:

@@ -1,4 +1,4 @@
-"""A server's answers as typed messages, or as errors of the right kind.
+"""Turn a server's answers into typed messages, or into errors of the right kind.
 
 Whatever goes wrong between the client and the server, such as a proxy's 502 or an answer that is cut short, is worth
 trying again. It is never the request's fault.
@@ -13,8 +13,9 @@ from lensport_schemas.messages import Done, Error, Message, Meta, Prompt, Token
 
 StreamMessage = Meta | Prompt | Token | Done
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
-# What a proxy answers while the server behind it is busy, starting or down.
+# A proxy answers with these while the server behind it is busy, starting or down.
 _GATEWAY_STATUSES = (408, 429, 502, 503, 504)
+# An older server names no fault, so only these codes tell its own 503 from a proxy's.
 _SERVERS_OWN_503 = ("model_unavailable", "fingerprint_mismatch")
 _PROXY_REFUSALS: dict[int, type[LensportError]] = {401: Unauthorized, 403: Unauthorized, 413: InvalidRequest}
 
@@ -38,12 +39,12 @@ def decode_lines(lines: Iterable[bytes]) -> Iterator[StreamMessage]:
 
 
 def is_cut_short(data: bytes, error: ValueError) -> bool:
-    """Whether JSON that failed to decode is only the start of an object, and not a page or a value of another type."""
+    """Say whether JSON that failed to decode is the start of an object, and not a web page or another value."""
     return not isinstance(error, msgspec.ValidationError) and data.lstrip()[:1] in (b"", b"{")
 
 
 def refusal_of(url: str, status: int, body: bytes) -> LensportError:
-    """The error that an answer with any status but 200 stands for."""
+    """Make the error that an answer with any status but 200 stands for."""
     try:
         line = msgspec.json.decode(body, type=Error)
     except ValueError:
@@ -51,6 +52,7 @@ def refusal_of(url: str, status: int, body: bytes) -> LensportError:
     # A gateway may answer in JSON too, with a `code` and a `message` of its own.
     if line and (line.fault or line.code in _SERVERS_OWN_503 or status not in _GATEWAY_STATUSES):
         return error_of(line)
+    # Any failure of a server may pass, except for 501 Not Implemented.
     passing = status in _GATEWAY_STATUSES or (status >= 500 and status != 501)
     kind = Unreachable if passing else _PROXY_REFUSALS.get(status, LensportError)
     return kind(f"{url} answered {status}: {brief(body.decode(errors='replace'))}")

@@ -17,13 +17,23 @@ from lensport.errors import LensportError, brief, first_line
 from lensport_schemas import routes
 from lensport_schemas.messages import Done, Error, Health, Message, Meta, Prompt, PromptToken, Token, TopToken
 
+# Most tokenizers split the emoji into tokens that are only part of a character.
 _PROMPT = "The café \U0001f980 in Paris is"
-_NEW_TOKENS, _TOP_K = 3, 5
+_NEW_TOKENS = 3
+_TOP_K = 5
 _MANIFEST_KEYS = ("model", "execution", "sites", "lens")
+# The same ids may give logits that differ by this much. That is loose enough for half precision, and for models such as
+# Pythia that are noisy even in float32.
+_TYPICAL_DIFFERENCE = 0.05
+_WORST_DIFFERENCE = 1
+# Lines are streamed if the first comes within this share of the time that the last one takes.
+_EARLY_ENOUGH = 0.6
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The outcome of one check. `detail` says what was seen, or what was wrong."""
+
     name: str
     passed: bool
     detail: str
@@ -31,7 +41,7 @@ class Verdict:
 
 @dataclass(frozen=True, slots=True)
 class _Stream:
-    """`arrivals` are seconds from the request to each message."""
+    """One whole answer of the server. `arrivals` has the seconds from the request to each message."""
 
     status: int
     content_type: str
@@ -39,10 +49,12 @@ class _Stream:
     arrivals: list[float]
 
     def of(self, kind: type) -> list[Any]:
+        """Give the messages of one type."""
         return [message for message in self.messages if isinstance(message, kind)]
 
 
 def check_server(remote: Remote) -> Iterator[Verdict]:
+    """Run every check, and yield each verdict as it is reached. A check that fails does not stop the others."""
     checks = _Checks(remote)
     for name, run in (
         ("health", checks.health),
@@ -71,15 +83,17 @@ def _require(condition: object, failure: str) -> None:
 
 
 class _Checks:
-    """Each public method raises on a fault, and otherwise says what it saw."""
+    """The checks. Each public method raises an error if the server is at fault, and otherwise says what it saw."""
 
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
 
     def health(self) -> str:
+        """Check that the health route answers."""
         return f"ok at revision {self._remote.json(routes.HEALTH, kind=Health).model_revision}"
 
     def manifest(self) -> str:
+        """Check the manifest's main keys, and that it names the same commit as the health route."""
         manifest = self._remote.manifest()
         _require(manifest.get("format") == "blah-jacobian-lens", "`format` is not blah-jacobian-lens")
         for key in _MANIFEST_KEYS:
@@ -90,26 +104,24 @@ class _Checks:
         return f"{manifest['model']['repo_id']}, {len(manifest['sites'])} sites"
 
     def schemas(self) -> str:
+        """Check the content type. Decoding the stream has already held each line against its schema."""
         _require(
-            self._base.content_type.startswith("application/x-ndjson"),
-            "the content type is not application/x-ndjson",
+            self._base.content_type.startswith("application/x-ndjson"), "the content type is not application/x-ndjson"
         )
         return f"{len(self._base.messages)} lines are valid messages"
 
     def order(self) -> str:
+        """Check the order of the kinds of message."""
         kinds = [type(message) for message in self._base.messages]
-        _require(
-            kinds == [Meta, Prompt, *[Token] * (len(kinds) - 3), Done],
-            "lines are not meta, prompt, tokens, done",
-        )
+        _require(kinds == [Meta, Prompt, *[Token] * (len(kinds) - 3), Done], "lines are not meta, prompt, tokens, done")
         return "meta, prompt, tokens, done"
 
     def positions(self) -> str:
+        """Check that every position has one line, and that all the messages agree on the prompt."""
         (meta,), (prompt,), tokens, (done,) = (self._base.of(kind) for kind in (Meta, Prompt, Token, Done))
         length = len(prompt.tokens)
         _require(
-            [t.position for t in tokens] == list(range(done.sequence_length)),
-            "token lines skip or repeat positions",
+            [t.position for t in tokens] == list(range(done.sequence_length)), "token lines skip or repeat positions"
         )
         _require(meta.prompt_length == done.prompt_length == length, "the prompt's lengths disagree")
         _require(
@@ -118,16 +130,16 @@ class _Checks:
         )
         _require(all(t.generated == (t.position >= length) for t in tokens), "`generated` is wrong")
         _require(
-            0 < len(tokens) - length <= _NEW_TOKENS,
-            f"{len(tokens) - length} tokens were generated of {_NEW_TOKENS}",
+            0 < len(tokens) - length <= _NEW_TOKENS, f"{len(tokens) - length} tokens were generated of {_NEW_TOKENS}"
         )
         return f"{length} prompt and {len(tokens) - length} generated"
 
     def results(self) -> str:
-        (meta,), sites = self._base.of(Meta), [site["id"] for site in self._remote.manifest()["sites"]]
+        """Check the order of each position's results, and that the last site's top token is what comes next."""
+        (meta,) = self._base.of(Meta)
+        sites = [site["id"] for site in self._remote.manifest()["sites"]]
         _require(
-            (meta.sites, meta.modes) == (sites, ["jacobian", "logit"]),
-            "meta does not list all sites and both modes",
+            (meta.sites, meta.modes) == (sites, ["jacobian", "logit"]), "meta does not list all sites and both modes"
         )
         for token in self._base.of(Token):
             cells = [(result.site, result.mode) for result in token.results]
@@ -141,34 +153,27 @@ class _Checks:
         return "by site, then mode; the last site gives the greedy tokens"
 
     def ranks(self) -> str:
+        """Check that each top list is in order, and that the pins' ranks agree with it."""
         for token in self._base.of(Token):
             for result in token.results:
-                where, logits = (
-                    f"at position {token.position}, {result.site}",
-                    [entry.logit for entry in result.top],
-                )
+                where = f"at position {token.position}, {result.site}"
+                logits = [entry.logit for entry in result.top]
                 _require(
-                    [entry.rank for entry in result.top] == list(range(1, _TOP_K + 1)),
-                    f"ranks are not 1..k {where}",
+                    [entry.rank for entry in result.top] == list(range(1, _TOP_K + 1)), f"ranks are not 1..k {where}"
                 )
                 _require(logits == sorted(logits, reverse=True), f"logits are out of order {where}")
                 _require(len({entry.id for entry in result.top}) == _TOP_K, f"a token repeats {where}")
-        for token in self._replayed.of(Token):
+        for token in self._repeated.of(Token):
             for result in token.results:
-                _require(
-                    [pin.id for pin in result.pinned or []] == self._pins,
-                    "`pinned` does not follow the request",
-                )
+                _require([pin.id for pin in result.pinned or []] == self._pins, "`pinned` does not follow the request")
                 shown = {entry.id: entry.rank for entry in result.top}
                 for pin in result.pinned:
                     agrees = pin.rank == shown[pin.id] if pin.id in shown else pin.rank > _TOP_K
-                    _require(
-                        agrees,
-                        f"a pinned rank disagrees with `top` at position {token.position}, {result.site}",
-                    )
+                    _require(agrees, f"a pinned rank disagrees with `top` at position {token.position}, {result.site}")
         return "top entries are ranked 1..k, and pins agree with them"
 
     def token_bytes(self) -> str:
+        """Check that the tokens' bytes are valid, and that those of the prompt spell it."""
         tokens = self._base.of(Token)
         entries: list[Token | TopToken | PromptToken] = [*tokens, *self._base.of(Prompt)[0].tokens]
         entries += [entry for token in tokens for result in token.results for entry in result.top]
@@ -183,7 +188,8 @@ class _Checks:
         return f"{len(exact)} tokens have valid bytes, and those of the prompt spell it"
 
     def replay(self) -> str:
-        first, second = self._base.of(Token), self._replayed.of(Token)
+        """Check that the same tokens, sent as ids, give the same logits."""
+        first, second = self._base.of(Token), self._repeated.of(Token)
         _require([t.id for t in first] == [t.id for t in second], "input_token_ids were not used as given")
         pairs = [
             (ours.logit, theirs.logit)
@@ -191,13 +197,14 @@ class _Checks:
             for a, b in zip(one.results, other.results, strict=True)
             for ours, theirs in zip(a.top, b.top, strict=True)
         ]
-        # Loose enough for half precision, and for models such as Pythia that are noisy even in float32.
         errors = sorted(abs(a - b) for a, b in pairs)
         typical, worst = errors[len(errors) // 2], errors[-1]
-        _require(typical <= 0.05 and worst <= 1, f"the same ids gave logits that differ by up to {worst:.3g}")
+        alike = typical <= _TYPICAL_DIFFERENCE and worst <= _WORST_DIFFERENCE
+        _require(alike, f"the same ids gave logits that differ by up to {worst:.3g}")
         return f"the same ids give the same logits, within {worst:.1g}"
 
     def errors(self) -> str:
+        """Check that each of some bad requests gets one error line with the right code."""
         cases = [
             (b"{", "invalid_request"),
             (b"{}", "invalid_request"),
@@ -212,37 +219,43 @@ class _Checks:
             )
             _require(stream.status in (200, 400) and ends_in_error, f"{body.decode()} did not get one error line")
             _require(
-                stream.of(Error)[0].code == code,
-                f"{body.decode()} got {brief(stream.of(Error)[0].code)}, not {code}",
+                stream.of(Error)[0].code == code, f"{body.decode()} got {brief(stream.of(Error)[0].code)}, not {code}"
             )
         return f"{len(cases)} bad requests each got one error line"
 
     def incremental(self) -> str:
-        """A model may be quick or stop early, so a longer prompt is tried before the server is blamed."""
-        ids, detail = [token.id for token in self._base.of(Token)], "no stream was long enough to tell"
-        for length, new in ((len(ids), 32), (48, 0), (200, 0), (200, 32)):
-            request = {"input_token_ids": (ids * length)[:length], "max_new_tokens": new, "top_k": 1}
+        """Check that lines arrive as they are computed, and not all together at the end.
+
+        A model may be quick or stop early, so longer requests are tried before the server is blamed.
+        """
+        ids = [token.id for token in self._base.of(Token)]
+        detail = "no stream was long enough to tell"
+        for length, new_tokens in ((len(ids), 32), (48, 0), (200, 0), (200, 32)):
+            request = {"input_token_ids": (ids * length)[:length], "max_new_tokens": new_tokens, "top_k": 1}
             stream = self._post(json.dumps(request).encode())
             times = [
                 at for at, message in zip(stream.arrivals, stream.messages, strict=True) if isinstance(message, Token)
             ]
             if len(times) > 1:
                 detail = f"the first token line came at {times[0]:.3f} s and the last at {times[-1]:.3f} s"
-                if times[0] < 0.6 * times[-1]:
+                if times[0] < _EARLY_ENOUGH * times[-1]:
                     return detail
         raise LensportError(f"lines are held back: {detail}")
 
     @cached_property
     def _base(self) -> _Stream:
+        """The answer to one ordinary request, which most of the checks share."""
         return self._analyze(prompt=_PROMPT, max_new_tokens=_NEW_TOKENS, top_k=_TOP_K)
 
     @cached_property
     def _pins(self) -> list[int]:
+        """Some tokens to pin, of which at least one is in a top list."""
         tokens = self._base.of(Token)
         return list(dict.fromkeys([tokens[-1].results[-1].top[1].id, tokens[-1].id, tokens[0].id]))
 
     @cached_property
-    def _replayed(self) -> _Stream:
+    def _repeated(self) -> _Stream:
+        """The answer when the first answer's tokens are sent again as ids, with pins."""
         ids = [token.id for token in self._base.of(Token)]
         return self._analyze(input_token_ids=ids, max_new_tokens=0, top_k=_TOP_K, pinned_token_ids=self._pins)
 
@@ -250,10 +263,7 @@ class _Checks:
         stream = self._post(json.dumps(request).encode())
         for error in stream.of(Error):
             raise LensportError(f"a valid request got {error.code}: {error.message}")
-        _require(
-            stream.status == 200 and stream.of(Token),
-            f"a valid request got status {stream.status} and no tokens",
-        )
+        _require(stream.status == 200 and stream.of(Token), f"a valid request got status {stream.status} and no tokens")
         return stream
 
     def _post(self, body: bytes) -> _Stream:

@@ -17,7 +17,7 @@ from lensport.errors import InvalidRequest, brief
 from lensport.outputs.arrow import table_of
 from lensport.outputs.figure import figure
 from lensport.viewer import page
-from lensport_schemas.messages import Done, Meta, Prompt, PromptToken, Token, TopToken
+from lensport_schemas.messages import Done, Meta, NamedToken, Prompt, PromptToken, Token, TopToken
 from lensport_schemas.requests import Mode
 
 if TYPE_CHECKING:
@@ -186,6 +186,7 @@ class Grid:
         `logprob`. `token` is the text at that position, and `text` is that of the token that the lens ranked.
         """
         texts = {entry.id: entry.text for token in self.tokens for result in token.results for entry in result.top}
+        texts |= {token.id: token.text for token in self.meta.named_tokens or []}
         rows = [
             (
                 token.position,
@@ -240,11 +241,12 @@ class Grid:
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
     def _pin_number(self, pin: Any) -> int:
+        """Find a pin's place among the pins, from its text or from that place itself."""
         pin = pin.tolist() if hasattr(pin, "tolist") else pin
         if isinstance(pin, Integral):
             return int(pin)
-        # A pin that was given as an id has a known text only if it is also somewhere in the result.
-        seen: list[PromptToken | TopToken] = [*self.prompt]
+        # An older server names no pins. One that was given as an id then has a text only if it is also in a result.
+        seen: list[NamedToken | PromptToken | TopToken] = [*(self.meta.named_tokens or []), *self.prompt]
         seen += [entry for token in self.tokens for result in token.results for entry in result.top]
         ids = {base64.b64decode(each.bytes_base64 or ""): each.id for each in seen} | self.pin_ids
         exact = pin.encode() if isinstance(pin, str) else pin

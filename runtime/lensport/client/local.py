@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lensport.backend.readouts.readout import concatenated
 from lensport.bundle.lenses import listed_lenses
 from lensport.client.answers import StreamMessage
-from lensport.client.ranks import Ranks
+from lensport.client.ranks import RanksAndScores
 from lensport.outputs.numbers import report, rounded_scores
 from lensport.outputs.typed import MessageBuilder
 from lensport.service.body import parse_body
@@ -52,7 +52,7 @@ class Local:
         with closing(self.service.events(prepared, self.service.submit(prepared))) as events:
             yield from self._builder.stream(prepared, events)
 
-    def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
+    def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> RanksAndScores:
         """Straight from the engine's arrays. The request asks for log-probabilities, and generates nothing."""
         prepared = self.service.prepare(request)
         asked = dataclasses.replace(prepared.request, top_k=0, pin_groups=pin_groups)
@@ -60,7 +60,7 @@ class Local:
         by_position = [own for output in outputs if output.scores is not None for own in output.scores]
         scores = rounded_scores(np.array(by_position))
         if not asked.columns:
-            return Ranks(self.digest(), np.zeros(0, np.int64), np.zeros(0), scores)
+            return RanksAndScores(self.digest(), np.zeros(0, np.int64), np.zeros(0), scores)
         reading = concatenated([output.reading for output in outputs if output.reading])
         reported = report(reading, slice(None), asked.pinned_ids)
         columns = [cell.column for cell in prepared.cells]
@@ -71,7 +71,7 @@ class Local:
             return cells.reshape(len(cells), len(prepared.sites), len(prepared.modes), -1)
 
         assert reported.logprobs is not None
-        return Ranks(self.digest(), by_cell(reported.ranks), by_cell(reported.logprobs), scores)
+        return RanksAndScores(self.digest(), by_cell(reported.ranks), by_cell(reported.logprobs), scores)
 
     def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
         return self._builder.tokenized(self.service.checker.tokenize(fields))

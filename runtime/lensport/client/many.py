@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lensport.client.activations import Activations
+from lensport.client.activations import BYTES_FOR_EACH_DIMENSION, Activations
 from lensport.client.analysis import collect_unless
 from lensport.client.batches import in_order
 from lensport.client.fields import site_ids
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 # Activations are large: a thousand tokens of an 8B model take over a gigabyte. So only this many bytes of them are
 # computed ahead of the caller.
 _BYTES_AHEAD = 2**29
-# A cell has a residual and a projection, in float32.
-_BYTES_FOR_EACH_DIMENSION = 2 * 4
 # English has about four bytes of text in a token, and most other scripts have about three.
 _BYTES_IN_A_TOKEN = 3
 
@@ -84,7 +82,7 @@ def _estimated_bytes(lens: "Lens", request: dict[str, Any]) -> int:
     given = request.get("sites")
     # Counting an iterator's sites would use them up.
     sites = lens.sites if given is None or isinstance(given, Iterator) else site_ids(given, lambda: lens.sites)
-    return int(positions * len(sites) * lens.manifest["target_site"]["width"] * _BYTES_FOR_EACH_DIMENSION)
+    return int(positions * len(sites) * lens.manifest["target_site"]["width"] * BYTES_FOR_EACH_DIMENSION)
 
 
 def _reusable(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Pinned tokens' ranks and concepts' scores as arrays: all that a scan needs of a stream."""
+"""Pins' ranks and concepts' scores as arrays, which is all that a scan needs of a request's results."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,18 @@ from lensport.backend.buffers import Ints
 
 
 @dataclass(frozen=True, slots=True)
-class Ranks:
-    """For the positions that were read. Of each group of pins, only the best is sure to have its rank."""
+class RanksAndScores:
+    """The results at the positions that were read.
+
+    Attributes:
+        digest: The digest of the bundle that answered.
+        ranks: The pins' ranks, `[positions, sites, modes, pins]`. Of each group of pins, only the best is sure to have
+            its true rank.
+        logprobs: The pins' log-probabilities, in the same shape.
+        scores: The concepts' scores, `[positions, concept sites, concepts]`, with NaN where there is none.
+    """
 
     digest: str | None
-    ranks: Ints  # [positions, sites, modes, pins]
-    logprobs: NDArray[np.float64]  # the same
-    scores: NDArray[np.float64]  # [positions, concept sites, concepts], NaN where there is none
+    ranks: Ints
+    logprobs: NDArray[np.float64]
+    scores: NDArray[np.float64]

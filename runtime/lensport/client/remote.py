@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from lensport.client.answers import StreamMessage, decode_lines, is_cut_short, refusal_of
-from lensport.client.ranks import Ranks
+from lensport.client.ranks import RanksAndScores
 from lensport.errors import LensportError, Unreachable, first_line
 from lensport.outputs.tensors import decode_vectors
 from lensport.service.vectors import Vectors
@@ -78,7 +78,7 @@ class Remote:
         digest: str | None = (self.manifest().get("lensport", {}).get("serving") or {}).get("digest")
         return digest
 
-    def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> Ranks:
+    def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> RanksAndScores:
         """The protocol has no groups, so every pin is ranked."""
         digest, ranks, logprobs, scores = None, [], [], []
         for message in self.messages(json.dumps(request).encode()):
@@ -90,7 +90,9 @@ class Remote:
                 logprobs += [pin.logprob for pin in pins]
                 scores += [np.array([site.scores for site in message.concepts], np.float64)] if message.concepts else []
         shape = [len(request[key]) for key in ("read_positions", "sites", "modes", "pinned_token_ids")]
-        return Ranks(digest, np.reshape(ranks, shape), np.array(logprobs, np.float64).reshape(shape), np.array(scores))
+        return RanksAndScores(
+            digest, np.reshape(ranks, shape), np.array(logprobs, np.float64).reshape(shape), np.array(scores)
+        )
 
     def activations(self, body: bytes) -> Vectors:
         with self.request(routes.ACTIVATIONS, body) as response:

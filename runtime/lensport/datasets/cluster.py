@@ -1,4 +1,4 @@
-"""A scan on Ray. Workers each keep one engine, and only the driver reads the dataset and writes the results."""
+"""Run a scan on Ray. Each worker keeps one engine, and only the driver reads the data and writes the results."""
 
 import os
 from collections import Counter
@@ -13,22 +13,31 @@ from lensport.backend.buffers import ceil_div
 from lensport.client import opening
 from lensport.client.lens import Lens
 from lensport.datasets.in_flight import results_of
-from lensport.datasets.reading import Findings, Task, read_here
+from lensport.datasets.reading import Findings, Task, read_records
 from lensport.datasets.records import Record
 from lensport.errors import LensportError, first_line
 
 T = TypeVar("T")
-# A batch is small enough to finish within seconds, so that little work is unsaved. A second one waits at each worker.
-_BATCH_RECORDS, _BATCH_CHARACTERS, _BATCHES_A_WORKER = 128, 2**14, 2
-# A batch is sent again this often after its worker has died. Any one worker may die more often in a long scan.
-_RETRIES, _RESTARTS = 2, 10
+# A batch is small enough to finish within seconds, so that little work is ever unsaved.
+_BATCH_RECORDS = 128
+_BATCH_CHARACTERS = 2**14
+# A second batch waits at each worker, so that none is idle between two.
+_BATCHES_A_WORKER = 2
+# Even a small dataset is cut into this many batches for each worker, so that they all finish at about the same time.
+_FEWEST_BATCHES_A_WORKER = 4
+_BATCHES_NAMED = 4
+# A batch is sent again this often after its worker has died.
+_RETRIES = 2
+# In a long scan, one worker may die during several different batches.
+_RESTARTS = 10
 
 
 class _Worker:
-    """The engine is opened by the first call, so that its error is that call's."""
+    """A Ray actor with one engine. Its first call opens the engine, so that a failure to open is that call's error."""
 
     def __init__(self, source: str, options: dict[str, Any]) -> None:
-        self._source, self._options = source, options
+        self._source = source
+        self._options = options
         self._lens: Lens | None = None
 
     def run(self, call: Callable[[Lens], T]) -> T:
@@ -38,48 +47,63 @@ class _Worker:
 
 @dataclass(slots=True)
 class Cluster:
-    """Every worker opens the source for itself, so it is a Hub bundle, a URL, or a folder that all nodes have."""
+    """The workers of one scan.
+
+    Every worker opens the source for itself, so that must be a Hub bundle, a URL, or a folder that all the nodes have.
+
+    Attributes:
+        workers: The handles of the actors.
+        unfinished: For each batch in flight, known by its first and last record, the number of the worker that has it.
+    """
 
     workers: list[Any]
-    # The batches that each worker has yet to finish, as their first and last records.
     unfinished: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def run(self, call: Callable[[Lens], T]) -> T:
-        """`call(lens)` on a worker, since the driver may have no room for the model."""
+        """Give the result of `call(lens)` on a worker, since the driver may have no room for the model."""
         result: T = self.workers[0].run.remote(call).future().result()
         return result
 
     def read(self, task: Task, digest: str | None, total: int, records: Iterator[Record]) -> Iterator[Findings]:
+        """Send batches of the `total` records to the least busy workers, and yield each record's findings."""
+
         def start(batch: list[Record]) -> Future[list[Findings]]:
             loads = Counter(self.unfinished.copy().values())
             worker = min(range(len(self.workers)), key=lambda number: loads[number])
             bounds = (batch[0].number, batch[-1].number)
             self.unfinished[bounds] = worker
-            sent = self.workers[worker].run.remote(lambda lens: list(read_here(lens, task, digest, batch)))
+            sent = self.workers[worker].run.remote(lambda lens: list(read_records(lens, task, digest, batch)))
             future: Future[list[Findings]] = sent.future()
+            # A batch that failed stays listed, so that the error can name its records.
             future.add_done_callback(lambda done: done.exception() or self.unfinished.pop(bounds))
             return future
 
-        size = max(1, min(_BATCH_RECORDS, total // (4 * len(self.workers))))
+        size = max(1, min(_BATCH_RECORDS, total // (_FEWEST_BATCHES_A_WORKER * len(self.workers))))
         for findings in results_of(start, _batches(records, size), most=_BATCHES_A_WORKER * len(self.workers)):
             yield from findings
 
 
 def _batches(records: Iterator[Record], size: int) -> Iterator[list[Record]]:
-    batch, characters = [], 0
+    """Group records into batches of `size`, or of fewer where they are long."""
+    batch = []
+    characters = 0
     for record in records:
         batch.append(record)
         characters += len(str(record.given))
         if len(batch) == size or characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 
 
 @contextmanager
 def connected(address: str, source: str, options: dict[str, Any], workers: int | None) -> Iterator[Cluster]:
-    """One worker for each GPU, or with none, for each node. `local` starts a Ray of this machine alone."""
+    """Connect to Ray, start the workers, and turn Ray's failures into errors of one line.
+
+    The address `local` starts a Ray of this machine alone.
+    """
     if not address.strip():
         # Given no address, Ray would start a cluster here, and without the guard below.
         raise LensportError("--ray needs an address, or auto, or local")
@@ -102,7 +126,7 @@ def connected(address: str, source: str, options: dict[str, Any], workers: int |
         cluster.workers += _start_workers(ray, source, options, workers)
         yield cluster
     except ray.exceptions.RayActorError as error:
-        batches = ", ".join(f"{first} to {last}" for first, last in sorted(cluster.unfinished.copy())[:4])
+        batches = ", ".join(f"{first} to {last}" for first, last in sorted(cluster.unfinished.copy())[:_BATCHES_NAMED])
         work = f"the records {batches}" if batches else "opening the bundle"
         raise LensportError(f"on Ray: a worker kept dying, as when it runs out of memory, during {work}") from error
     except (ray.exceptions.RayError, ConnectionError) as error:
@@ -114,6 +138,7 @@ def connected(address: str, source: str, options: dict[str, Any], workers: int |
 
 
 def _start_workers(ray: Any, source: str, options: dict[str, Any], count: int | None) -> list[Any]:
+    """Start `count` workers, and share the cores among them. By default each GPU gets one, or else each node."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     remote = source.startswith(("http://", "https://"))
     gpus = 0 if remote or options["provider"] == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
@@ -122,6 +147,7 @@ def _start_workers(ray: Any, source: str, options: dict[str, Any], count: int | 
     count = count or gpus or len(nodes)
     cores = min(node["CPU"] for node in nodes) / ceil_div(count, len(nodes))
     options = options | {"threads": options["threads"] or max(1, int(cores))}
+    # Ray takes a fraction of a core only if it is below one.
     resources: dict[str, float] = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": int(cores) or cores}
     worker = ray.remote(max_restarts=_RESTARTS, max_task_retries=_RETRIES, **resources)(_Worker)
     return [worker.remote(source, options) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""The rows of CSV and TSV files, as spreadsheets, pandas and `datasets` write them."""
+"""Read the rows of CSV and TSV files, as spreadsheets, pandas and `datasets` write them."""
 
 import csv
 import itertools
@@ -11,11 +11,16 @@ from lensport.datasets.tables import Columns, Row
 from lensport.errors import brief
 from lensport.transcripts.record import column_among, no_column
 
+# This leaves room for a spreadsheet's title and notes above the header.
 _HEADER_SEARCH_LINES = 20
 
 
 def from_csv(path: Path, columns: Columns, quoting: Literal[0, 3] = csv.QUOTE_MINIMAL) -> Iterator[Row]:
-    """With the standard library's strict reader: pyarrow's drops a stray quote unsaid, and can't name a line."""
+    """Read the rows under a table's header. A row whose quotes are wrong has a fault, and the next one is read.
+
+    This uses the standard library's strict reader. pyarrow's reader silently drops a stray quote, and can't name a
+    line.
+    """
     csv.field_size_limit(LONGEST_TEXT)
     skipped, delimiter, header = _find_header(path, columns.input)
     index = header.index(column_among(header, columns.input) or "")
@@ -23,30 +28,44 @@ def from_csv(path: Path, columns: Columns, quoting: Literal[0, 3] = csv.QUOTE_MI
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
     remedy = "; if quotes are plain text in this file, pass --corpus-format tsv" if delimiter == "\t" else ""
     while True:
-        place = f"line {skipped + reader.line_num + 1}"
+        first_line = skipped + reader.line_num + 1
+        place = f"line {first_line}"
         try:
             if (row := next(reader, None)) is None:
                 return
-            if any(cell.strip() for cell in row[len(header) :]) or (len(row) <= index and "".join(row).strip()):
-                raise csv.Error(f"{len(row)} fields under a header of {len(header)}; check the quotes")
-            if delimiter == "\t" and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in row):
-                raise csv.Error("a quote that opens here would join several rows")
+            _require_whole(row, len(header), index, delimiter)
         except csv.Error as error:
-            lost = f"; it runs to line {skipped + reader.line_num}" * (place != f"line {skipped + reader.line_num}")
+            last_line = skipped + reader.line_num
+            lost = f"; it runs to line {last_line}" if last_line != first_line else ""
             yield Row(place, None, f"{error}{lost}{remedy}")
             continue
+        # Blank lines are passed over, and so is the header where it comes again in files that were joined end to end.
         if len(row) > index and row != header:
-            yield Row(
-                place, {name: cell for name, cell in zip(header, row, strict=False) if name}, fault_in("".join(row))
-            )
+            cells = {name: cell for name, cell in zip(header, row, strict=False) if name}
+            yield Row(place, cells, fault_in("".join(row)))
+
+
+def _require_whole(row: list[str], columns: int, input_index: int, delimiter: str) -> None:
+    """Raise a `csv.Error` for a row that shows the signs of a missing or a stray quote."""
+    too_long = any(cell.strip() for cell in row[columns:])
+    too_short = len(row) <= input_index and "".join(row).strip()
+    if too_long or too_short:
+        raise csv.Error(f"{len(row)} fields under a header of {columns}; check the quotes")
+    # Many TSV files have no quoting. There, a text that starts with a quote would swallow the rows after it.
+    if delimiter == "\t" and any("\n" in cell and ("\t" in cell or columns == 1) for cell in row):
+        raise csv.Error("a quote that opens here would join several rows")
 
 
 def from_unquoted_tsv(path: Path, columns: Columns) -> Iterator[Row]:
+    """Read a table in which a quote is an ordinary character."""
     return from_csv(path, columns, csv.QUOTE_NONE)
 
 
 def _find_header(path: Path, columns: tuple[str, ...]) -> tuple[int, str, list[str]]:
-    """The header's line number, delimiter and names. Spreadsheets may put a title above it."""
+    """Find the header's line number, its delimiter and its names.
+
+    The header is the first line that has the input's column, since a spreadsheet may put a title above it.
+    """
     head = list(itertools.islice(read_lines(path, keep_faults=True), _HEADER_SEARCH_LINES))
     for number, line in enumerate(head, 1):
         if len(line) > LONGEST_TEXT:
@@ -57,4 +76,5 @@ def _find_header(path: Path, columns: tuple[str, ...]) -> tuple[int, str, list[s
                 if names.count(name) > 1:
                     raise CorpusError(path, f"line {number}", f"two columns are named {brief(name)}")
                 return number, delimiter, names
-    raise CorpusError(path, "line 1", fault_in("".join(head[:1])) or no_column(columns, next(csv.reader(head[:1]), [])))
+    first = head[0] if head else ""
+    raise CorpusError(path, "line 1", fault_in(first) or no_column(columns, next(csv.reader([first]))))

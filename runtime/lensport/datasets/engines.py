@@ -1,4 +1,4 @@
-"""Where a scan's records are read: by one engine or server here, or by the workers of a Ray cluster."""
+"""What reads a scan's records: one engine or server, or the workers of a Ray cluster."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from lensport.client import opening
 from lensport.client.lens import Lens
 from lensport.datasets import cluster
-from lensport.datasets.reading import Findings, Task, read_here
+from lensport.datasets.reading import Findings, Task, read_records
 from lensport.datasets.records import Record
 from lensport.errors import InvalidRequest
 
@@ -18,32 +18,43 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Here:
-    """One engine or server, with the methods of a `Cluster`."""
+class SingleEngine:
+    """A bundle in this process, or one server, behind the same two methods as a `Cluster` has."""
 
     lens: Lens
 
     def run(self, call: Callable[[Lens], T]) -> T:
+        """Give the result of `call(lens)`."""
         return call(self.lens)
 
     def read(self, task: Task, digest: str | None, total: int, records: Iterator[Record]) -> Iterator[Findings]:
-        return read_here(self.lens, task, digest, records)
+        """Yield each record's findings. Only a cluster needs `total`, to size its batches."""
+        return read_records(self.lens, task, digest, records)
 
 
-Engines = Here | cluster.Cluster
+Engines = SingleEngine | cluster.Cluster
 
 
 @contextmanager
 def opened_engines(source: str, options: dict[str, Any], ray: str | None, workers: int | None) -> Iterator[Engines]:
-    """`options` are those of `lensport.open`, and `ray` is a cluster's address."""
-    # A scan's numbers are exact, and no record goes on from another.
+    """Open a bundle or a server for a scan, in this process or on a Ray cluster.
+
+    Args:
+        source: A bundle or a server, as for `lensport.open`.
+        options: More arguments of `lensport.open`.
+        ray: The cluster's address, or None to read in this process.
+        workers: How many of Ray's workers to start. By default, one for each GPU, or else for each node.
+    """
+    # A scan saves exact log-probabilities, which the screen does not give. It reads each record from its start, so it
+    # has no use for cached prefixes.
     options = {"screening": False, "prefix_cache": False} | options
     if ray is None:
         if workers is not None:
             raise InvalidRequest("--workers goes with --ray")
         with opening.open(source, **options) as lens:
-            yield Here(lens)
+            yield SingleEngine(lens)
     else:
+        # A worker's current folder may not be this process's.
         place = str(Path(source).resolve()) if Path(source).is_dir() else source
         with cluster.connected(ray, place, options | {"token": os.environ.get("LENSPORT_TOKEN")}, workers) as engines:
             yield engines

@@ -6,28 +6,34 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 # Results wait this long for an earlier one before they pass it, so that finished work is soon saved.
 PATIENCE_SECONDS = 5.0
 
 
 def results_of(
-    start: Callable[[Item], Future[Result]],
+    start: Callable[[Item], Future[Outcome]],
     items: Iterable[Item],
     *,
     most: int,
     cost: Callable[[Item], int] = lambda _: 0,
     budget: int = 0,
-) -> Iterator[Result]:
-    """The items' results, in order unless one is late.
+) -> Iterator[Outcome]:
+    """Start work on each item, and yield the results in order, except that a late one may be passed.
 
-    At most `most` items are in flight or wait to be handed on, and their costs add up to `budget` at most. An item that
-    costs more than the budget runs alone.
+    Args:
+        start: Starts one item's work, on a thread or on a worker.
+        items: They are taken only as there is room for them.
+        most: The most items that are in flight or wait to be yielded.
+        cost: Gives an item's cost, such as its number of tokens.
+        budget: The most that those items' costs add up to. An item that costs more than this runs alone.
     """
-    flight: dict[Future[Result], int] = {}
+    # This has the cost of each item in flight, with the oldest first.
+    flight: dict[Future[Outcome], int] = {}
     due = time.monotonic() + PATIENCE_SECONDS
 
-    def next_result() -> Result:
+    def next_result() -> Outcome:
+        """Wait for the oldest item until it is due, and from then on for whichever finishes first."""
         nonlocal due
         oldest = next(iter(flight))
         wait([oldest], timeout=max(0, due - time.monotonic()))

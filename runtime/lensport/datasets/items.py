@@ -1,4 +1,4 @@
-"""Evaluation sets: prompts, each with concepts that the model needs on the way to its answer."""
+"""Read evaluation sets: prompts, each with the concepts that the model needs on the way to its answer."""
 
 import difflib
 import hashlib
@@ -16,9 +16,20 @@ from lensport.terminal import note
 from lensport_schemas.requests import ChatMessage
 
 _TOO_LONG = "the prompt is longer than the context"
+# A key that is this much like a field's name, by difflib's measure, is probably a slip for it.
+_LIKENESS_OF_A_SLIP = 0.75
 
 
 class Item(msgspec.Struct, frozen=True):
+    """One entry of an evaluation set, as its file has it.
+
+    Attributes:
+        prompt: A text or a chat.
+        intermediates: The words that the model should think of, such as "France" for the capital of the Louvre's
+            country.
+        target: The answer that follows the prompt. It only decides where the prompt's tokens end.
+    """
+
     prompt: str | list[ChatMessage]
     intermediates: list[str | int]
     target: str | int | None = None
@@ -26,13 +37,22 @@ class Item(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class EvaluationSet:
+    """A file's name and its items. They are not yet checked, so that a malformed one is counted and skipped."""
+
     name: str
     items: list[Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """An item as token ids, to be read at the last. `spellings` has each intermediate that is one token."""
+    """An item that is ready to be scored.
+
+    Attributes:
+        key: The hash by which the item is known.
+        token_ids: The prompt's tokens. The last one is read.
+        spellings: For each intermediate that is a single token, its ids with and without a space before it.
+        left_out: How many intermediates are not single tokens.
+    """
 
     key: str
     token_ids: list[int]
@@ -41,10 +61,11 @@ class Question:
 
 
 class Unscored(Exception):
-    """Its text is the reason, worded so that alike items count together."""
+    """An item can't be scored. The message gives the reason without particulars, so that like items count together."""
 
 
 def read_set(path: Path) -> EvaluationSet:
+    """Read a set from a JSON file, and warn of any key that looks like a misspelled field."""
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -52,39 +73,53 @@ def read_set(path: Path) -> EvaluationSet:
     items = content.get("items") if isinstance(content, dict) else content
     if not isinstance(items, list) or not items:
         raise LensportError(f'{path} has no items; a set is {{"items": [{{"prompt": ..., "intermediates": [...]}}]}}')
-    for key in sorted({key for item in items if isinstance(item, dict) for key in item} - set(Item.__struct_fields__)):
-        for meant in difflib.get_close_matches(key.strip().lower(), Item.__struct_fields__, 1, 0.75):
+    fields = Item.__struct_fields__
+    keys = {key for item in items if isinstance(item, dict) for key in item}
+    for key in sorted(keys - set(fields)):
+        for meant in difflib.get_close_matches(key.strip().lower(), fields, n=1, cutoff=_LIKENESS_OF_A_SLIP):
             note(f"Warning: {path} has items with {brief(key)}, which is ignored; did you mean {meant!r}?")
     return EvaluationSet(path.stem, items)
 
 
 def key_of(entry: Any) -> str:
-    """Knows an item by its prompt, in whichever set or order it comes."""
+    """Hash an item's prompt, so that the item is recognised in whichever set or order it comes."""
     prompt = entry.get("prompt") if isinstance(entry, dict) else entry
     text = json.dumps(prompt.strip() if isinstance(prompt, str) else prompt, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def question_of(
-    entry: Any, ids_of: Callable[[Any], list[int]], id_of: Callable[[str], int | None], context: int
+    entry: Any, ids_of: Callable[[Any], list[int]], id_of: Callable[[str], int | None], context: int | None
 ) -> Question:
-    """`ids_of` tokenizes a prompt or a chat, and `id_of` finds the one token with a text, if it counts."""
+    """Check and tokenize one item, or raise `Unscored`.
+
+    Args:
+        entry: The item, as plain JSON values.
+        ids_of: Tokenizes a prompt or a chat.
+        id_of: Finds the one token with a text, or gives None if there is none that counts.
+        context: The most tokens that a prompt may have. None leaves it to `ids_of` to refuse a long one.
+    """
     try:
         item = msgspec.convert(entry, Item)
         token_ids = ids_of(entry["prompt"])
         if isinstance(item.prompt, str) and item.target is not None:
-            # The read is before the target, whose first token often takes the prompt's final space.
+            # The position to read is the one before the target, whose first token often takes the prompt's final space.
+            # So only those tokens are kept that the prompt also has when the target follows it.
             pairs = zip(token_ids, ids_of(f"{item.prompt}{item.target}"), strict=False)
             token_ids = [own for own, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
     except msgspec.ValidationError as error:
         raise Unscored(f"malformed ({error})") from error
     except InvalidRequest as error:
         raise Unscored(_TOO_LONG if "max_context" in str(error) else str(error)) from error
-    if not 0 < len(token_ids) <= context:
-        raise Unscored(_TOO_LONG if token_ids else "the prompt is empty")
+    if not token_ids:
+        raise Unscored("the prompt is empty")
+    if context is not None and len(token_ids) > context:
+        raise Unscored(_TOO_LONG)
     words = dict.fromkeys(str(word).strip() for word in item.intermediates)
-    found = {word: [i for text in (word, f" {word}") if word and (i := id_of(text)) is not None] for word in words}
-    spellings = {word: ids for word, ids in found.items() if ids}
+    spellings = {}
+    for word in filter(None, words):
+        if ids := [token_id for token_id in map(id_of, (word, f" {word}")) if token_id is not None]:
+            spellings[word] = ids
     if not spellings:
         raise Unscored("no intermediate is a single token" if words else "no intermediates")
     return Question(key_of(entry), token_ids, spellings, len(words) - len(spellings))

@@ -1,4 +1,4 @@
-"""The rows of JSON Lines, of JSON in each of pandas' layouts, and of Inspect's logs."""
+"""Read the rows of JSON Lines, of JSON in each of pandas' layouts, and of Inspect's logs."""
 
 import itertools
 import json
@@ -15,6 +15,7 @@ from lensport.transcripts.record import column_among, no_column
 
 
 def from_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
+    """Read one JSON value from each line that is not blank."""
     for number, line in enumerate(read_lines(path, keep_faults=True), 1):
         if fault := fault_in(line):
             yield Row(f"line {number}", None, fault)
@@ -23,7 +24,7 @@ def from_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def from_json(path: Path, columns: Columns) -> Iterator[Row]:
-    """A list of strings or records, alone or inside an object, or a table as pandas saves it."""
+    """Read a list of strings or records, alone or inside an object, or a table as pandas saves it."""
     if _is_json_lines(path):
         yield from from_json_lines(path, columns)
         return
@@ -33,6 +34,7 @@ def from_json(path: Path, columns: Columns) -> Iterator[Row]:
     items = _items_inside(whole.value, columns, path) if isinstance(whole.value, dict) else whole.value
     if not isinstance(items, list):
         raise CorpusError(path, "line 1", "expected a list of prompts, or an object with one such list")
+    # A list of messages is one chat.
     if items and all(is_message(item) and not column_among(item, columns.input) for item in items):
         items = [items]
     for number, item in enumerate(items, 1):
@@ -40,7 +42,10 @@ def from_json(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def from_inspect_log(path: Path, columns: Columns) -> Iterator[Row]:
-    """An `.eval` log is a zip archive with a JSON file for each sample. One that was run again is there twice."""
+    """Read the samples of an `.eval` log, which is a zip archive with a JSON file for each.
+
+    A sample that was run again is in the archive twice under one name, and only the later one is read.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             for name in dict.fromkeys(archive.namelist()):
@@ -56,19 +61,26 @@ def from_inspect_log(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _items_inside(content: dict[str, Any], columns: Columns, path: Path) -> Any:
+    """Find the records in a file that is one JSON object, by the layouts that common tools write."""
     if (name := column_among(content, columns.input)) is not None:
         return _records_of_columns(content, content[name])
+    # Inspect's log, saved as JSON, has its samples under one key.
     if "eval" in content and "samples" in content:
         return content["samples"] or []
+    # With `orient="split"`, pandas saves the columns' names apart from the rows.
     if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):
         names = [str(each) for each in content["columns"]]
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in content["data"]]
+    # With `orient="index"`, pandas saves each record under its index.
     if all(isinstance(value, dict) and column_among(value, columns.input) for value in content.values()):
         return list(content.values())
+    # If only some of the values have an input, the object is one record with its input nested in it.
     if any(isinstance(value, dict) and column_among(value, columns.input) for value in content.values()):
         return [content]
-    # A list of strings beside other keys may as well be a record's tags.
-    lists = [v for v in content.values() if isinstance(v, list) and v and (len(content) == 1 or isinstance(v[0], dict))]
+    lists = [value for value in content.values() if isinstance(value, list) and value]
+    if len(content) > 1:
+        # A list of strings beside other keys may just as well be a record's tags.
+        lists = [each for each in lists if isinstance(each[0], dict)]
     if lists and is_message(lists[0][0]) and "input" in content:
         return [content]
     if len(lists) != 1:
@@ -77,7 +89,11 @@ def _items_inside(content: dict[str, Any], columns: Columns, path: Path) -> Any:
 
 
 def _records_of_columns(content: dict[str, Any], inputs: Any) -> Any:
-    """An object that has the input's name as a key is one record, or else a table stored column by column."""
+    """Give the records of an object that has the input's column as a key, with the value `inputs`.
+
+    It is a single record, a wrapper around a list of records, or a table that is stored column by column.
+    """
+    # By default, pandas saves each column as an object from the index to the value.
     if isinstance(inputs, dict):
         table = {name: cells for name, cells in content.items() if isinstance(cells, dict)}
         return [{name: cells.get(index) for name, cells in table.items()} for index in inputs]
@@ -90,7 +106,10 @@ def _records_of_columns(content: dict[str, Any], inputs: Any) -> Any:
 
 
 def _is_json_lines(path: Path) -> bool:
-    """A whole object with more after it can be nothing else. The `datasets` library saves a .json that way."""
+    """Say whether a `.json` file is really JSON Lines, as the `datasets` library saves it.
+
+    If the first line is a whole object and more follows, it can be nothing else.
+    """
     start = list(itertools.islice(filter(str.strip, read_lines(path, keep_faults=True)), 2))
     try:
         return len(start) == 2 and isinstance(json.loads(start[0]), dict)
@@ -99,6 +118,7 @@ def _is_json_lines(path: Path) -> bool:
 
 
 def _parse(text: str | bytes, first_line_number: int) -> Row:
+    """Parse JSON into a row, whose fault names the line of any error."""
     try:
         return Row(f"line {first_line_number}", json.loads(text.rstrip()))
     except json.JSONDecodeError as error:

@@ -17,13 +17,20 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 class KeptColumn(msgspec.Struct, frozen=True):
-    """`source` is its name in the dataset, `name` its name in the results, and `kind` its Arrow type."""
+    """A column that is copied into the results.
+
+    Attributes:
+        source: Its name in the dataset.
+        name: Its name in the results.
+        kind: Its Arrow type.
+    """
 
     source: str
     name: str
     kind: str
 
     def value_in(self, record: Record) -> Any:
+        """Get a record's value as the column's type takes it. In a column of strings, a list or an object is JSON."""
         value = record.kept[self.source]
         if value is None or self.kind != "string":
             return value
@@ -69,6 +76,7 @@ class KeptCollector:
 
 
 def _kind_of(value: object) -> str:
+    """Name a value's Arrow type. `large` stands for an int64 that a float64 could not hold exactly."""
     if isinstance(value, bool):
         return "bool"
     if isinstance(value, int) and abs(value) < 2**63:
@@ -77,6 +85,7 @@ def _kind_of(value: object) -> str:
 
 
 def _common_kind(kinds: set[str]) -> str:
+    """Choose the type that holds values of all these kinds with no loss. A string holds anything."""
     for kind, holds in (("bool", {"bool"}), ("int64", {"int64", "large"}), ("float64", {"int64", "float64"})):
         if kinds <= holds:
             return kind

@@ -1,4 +1,4 @@
-"""A text file's lines, compressed or not."""
+"""Read a text file's lines, whether or not it is compressed."""
 
 import bz2
 import gzip
@@ -24,22 +24,29 @@ else:
     from backports.zstd import zipfile as zipfile
 
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+# No more characters than this are held at once, so that a file with no newlines can't fill the memory.
 LONGEST_TEXT = 32 * 2**20
 TOO_LONG = "over the limit of 32 MiB for what is read at once; use JSON Lines, with a prompt on each line"
 _NOT_TEXT = "save it as UTF-8, or if it is no text file, name its --corpus-format"
 
 
 class CorpusError(LensportError):
+    """A file can't be read as prompts. The message names the file, and the place in it if that is known."""
+
     def __init__(self, path: Path, place: str | None, cause: str) -> None:
         super().__init__(f"{path}, {place}: {cause}" if place else f"{path}: {cause}")
 
 
 def read_lines(path: Path, *, keep_faults: bool = False) -> Iterator[str]:
-    """Each line ends in a plain newline, but for the last. With `keep_faults`, the caller asks `fault_in` of each."""
+    """Read a file's lines. Each but the last ends in a plain newline, whatever the file has.
+
+    A line that is too long, or is not text, ends the reading with an error. With `keep_faults` it is yielded, and the
+    caller must ask `fault_in` about each line.
+    """
     number = 0
     try:
         with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as raw:
-            # The standard library's rule for UTF-8 and UTF-16, with or without a byte-order mark.
+            # The standard library tells UTF-8 from UTF-16 by the first four bytes, with or without a byte-order mark.
             file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "surrogateescape")
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_TEXT + 1), ""), 1):
                 if not keep_faults and (fault := fault_in(line)):
@@ -57,6 +64,7 @@ def read_lines(path: Path, *, keep_faults: bool = False) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
+    """Read a whole file, of at most `LONGEST_TEXT` characters."""
     lines, size = [], 0
     for line in read_lines(path):
         lines.append(line)
@@ -66,6 +74,7 @@ def read_text(path: Path) -> str:
 
 
 def fault_in(line: str) -> str | None:
+    """Say why a line can't be used, if it can't. Bytes that were not UTF-8 show in it as lone surrogates."""
     if len(line) > LONGEST_TEXT:
         return TOO_LONG
     if "\0" in line:

@@ -1,8 +1,8 @@
-"""Read a dataset's records with a model: many at once, with none lost to a fault that is not its own.
+"""Run a task on each of a dataset's records, many at once, and lose none to a fault that is not its own.
 
 A record is first tokenized, and then read. Only so many tokens are in flight at once, which bounds the memory of their
-caches. What happens after an error depends on its `fault`: the record's own skips it, a transient one is tried again,
-and any other ends the scan, which a later run resumes.
+caches. What happens after an error depends on its `fault`. If the request was at fault, the record is skipped. A
+transient error is tried again. Any other ends the scan, which a later run resumes.
 """
 
 import base64
@@ -21,19 +21,26 @@ from lensport.errors import BadBundle, LensportError
 from lensport.terminal import note
 
 T = TypeVar("T")
-# Each table's rows for one record, in the order of the table's columns.
+# One record's rows, by table. A row's values are in the order of its table's columns.
 Rows = Mapping[str, list[tuple[Any, ...]]]
 # The seconds between tries add up to over a minute, which is time enough for a small server to restart.
 RETRY_PAUSES = (0.1, 0.2, 0.5, 1, 2, *[4] * 15)
-# Tokenizing is quick, and a few requests at once hide the way to a server and back.
+# Tokenizing is quick, so a few requests at once are enough to hide the round trip to a server.
 _TOKENIZERS = 4
 
 
 @dataclass(frozen=True, slots=True)
 class TokenizedRecord:
-    """`token_ids`, `texts`, `spellings` and `roles` have an entry for every token, and `positions` are those to read.
+    """A record with its tokens, and the positions of them that the task reads.
 
-    A role is None for a prompt, and for a template's own text. `ignored` names what the template did not read.
+    Attributes:
+        record: The record.
+        token_ids: Every token's id.
+        texts: Every token's text.
+        spellings: Every token's exact bytes.
+        roles: The role of every token's message. It is None in a prompt, and for a chat template's own text.
+        positions: The positions to read, in ascending order.
+        ignored: The record's fields that the chat template did not read.
     """
 
     record: Record
@@ -45,12 +52,13 @@ class TokenizedRecord:
     ignored: tuple[str, ...]
 
     def request(self) -> dict[str, Any]:
+        """Give the request's fields for the input. It ends at the last position that is read."""
         return {"input_token_ids": self.token_ids[: self.positions[-1] + 1], "read_positions": self.positions}
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """`digest` is that of the bundle which the rows were computed with."""
+    """A task's rows for one record, with the digest of the bundle that they were computed with."""
 
     rows: Rows
     digest: str | None
@@ -58,7 +66,7 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Findings:
-    """All that is saved of one record."""
+    """All that is saved of one record: its number, its rows, and its fields that the chat template ignored."""
 
     record: int
     rows: Rows
@@ -77,19 +85,26 @@ class Task(Protocol):
         """Whether to read the first position, which is an attention sink and reads alike for every record."""
 
     def tables(self) -> Mapping[str, Mapping[str, str]]:
-        """Each table's columns, with their Arrow types. `records` is among them, and has `record` and `skipped`."""
+        """Give each table's columns with their Arrow types. One table is `records`, with `record` and `skipped`."""
 
-    def read(self, lens: Lens, tokens: TokenizedRecord) -> Answer: ...
+    def read(self, lens: Lens, tokens: TokenizedRecord) -> Answer:
+        """Run the model on one record, and give its rows."""
 
-    def skipped(self, record: Record, reason: str) -> Rows: ...
+    def skipped(self, record: Record, reason: str) -> Rows:
+        """Give the rows that say why a record was not read."""
 
 
-def read_here(lens: Lens, task: Task, digest: str | None, records: Iterable[Record]) -> Iterator[Findings]:
-    """Each record's findings, in order unless one record holds up the others for long."""
-    connection, reader = connection_of(lens), _Reader(lens, task, digest)
+def read_records(lens: Lens, task: Task, digest: str | None, records: Iterable[Record]) -> Iterator[Findings]:
+    """Yield each record's findings. They come in order, unless one record holds up the others for long.
+
+    Every answer must come from the bundle with this `digest`, so that a scan never mixes the results of two models.
+    """
+    connection = connection_of(lens)
+    reader = _Reader(lens, task, digest)
     tokenizers = ThreadPoolExecutor(_TOKENIZERS, "lensport-tokenize")
     readers = ThreadPoolExecutor(connection.concurrency, "lensport-read")
     try:
+        # Each pool is given twice as many records as it has threads, so that a thread never waits for its next one.
         tokenized = results_of(lambda each: tokenizers.submit(reader.tokenize, each), records, most=2 * _TOKENIZERS)
         yield from results_of(
             lambda each: readers.submit(reader.read, each),
@@ -105,14 +120,19 @@ def read_here(lens: Lens, task: Task, digest: str | None, records: Iterable[Reco
 
 
 class _Reader:
+    """The two stages of reading a record. Either may give `Findings` that skip it, which the next one passes on."""
+
     def __init__(self, lens: Lens, task: Task, digest: str | None) -> None:
-        self._lens, self._task, self._digest = lens, task, digest
+        self._lens = lens
+        self._task = task
+        self._digest = digest
         self._noted: set[str] = set()
         self.stopped = threading.Event()
 
     def tokenize(self, record: Record) -> TokenizedRecord | Findings:
-        """A record with nothing to read gives its findings at once."""
-        chat, roles = record.given.get("chat"), self._task.roles
+        """Tokenize a record, and choose the positions to read. A record with none is skipped."""
+        chat = record.given.get("chat")
+        roles = self._task.roles
         if record.fault:
             return self._skip(record, record.fault)
         if chat is None and roles is not None:
@@ -122,7 +142,7 @@ class _Reader:
         found = self._ask(record, partial(connection_of(self._lens).tokenize_input, record.given | ending))
         if isinstance(found, Findings):
             return found
-        # A released server names no bundle here, and its answer to the reading still does.
+        # An older server names no bundle when it tokenizes. Its answer to the reading still does.
         self._require_digest(found.bundle_digest or self._digest)
         owners = [
             chat[each.message]["role"] if chat and isinstance(each.message, int) else None for each in found.tokens
@@ -145,6 +165,7 @@ class _Reader:
         )
 
     def read(self, tokens: TokenizedRecord | Findings) -> Findings:
+        """Run the task on a tokenized record."""
         if isinstance(tokens, Findings):
             return tokens
         answer = self._ask(tokens.record, partial(self._task.read, self._lens, tokens))
@@ -154,6 +175,7 @@ class _Reader:
         return Findings(tokens.record.number, answer.rows, tokens.ignored)
 
     def _ask(self, record: Record, ask: Callable[[], T]) -> T | Findings:
+        """Make one of a record's requests. If that is refused, give the findings that skip the record."""
         try:
             return self._retrying(ask)
         except LensportError as error:

@@ -1,4 +1,4 @@
-"""A dataset's records as requests' inputs: prompts or chats, or why a record is neither."""
+"""A dataset as a sequence of records, each of which is a prompt or a chat, or says why it is neither."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,15 +13,20 @@ from lensport.errors import InvalidRequest, brief
 from lensport.terminal import note
 from lensport.transcripts.record import COLUMNS, COMPANIONS, Text, Transcript, column_among, input_in
 
-# Records may have fields without end, and a message can name only a few.
+# Records may have any number of fields, and a message names only this many of them.
 NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """`number` counts rows from 0. `given` has a request's fields, and is empty if the record has a `fault`.
+    """One entry of a dataset, ready to be sent to the model.
 
-    `unread` names the record's fields that are not part of `given`, and `kept` has the values that were asked for.
+    Attributes:
+        number: Its place in the file, counted from 0.
+        given: Its input, as the fields of a request. It is empty if the record has a `fault`.
+        fault: Why it can't be read, if it can't.
+        unread: The names of its fields that the model is not given.
+        kept: Its value in each column that the dataset keeps.
     """
 
     number: int
@@ -33,16 +38,26 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Dataset:
-    """Shard `shard` of `shards` is the records whose number leaves that remainder. `keep` names columns to keep."""
+    """A file of records, or one shard of it. The file is read again for each pass, and is never held in memory.
+
+    Attributes:
+        path: The file.
+        corpus_format: Its format, as `format_of` settled it.
+        column: The column of the inputs, or None to look for one of the usual names.
+        shard: Which shard this is. It has the records whose number, divided by `shards`, leaves this remainder.
+        shards: How many shards the file is dealt into.
+        keep: The columns whose values each record carries along.
+    """
 
     path: Path
-    kind: str
+    corpus_format: str
     column: str | None
     shard: int = 0
     shards: int = 1
     keep: tuple[str, ...] = ()
 
     def records(self) -> Iterator[Record]:
+        """Read the shard's records in order."""
         return (record for record in self._all_records() if self._in_shard(record))
 
     def survey(self, roles: Sequence[str] | None, *collectors: Callable[[Record], None]) -> int:
@@ -82,12 +97,13 @@ class Dataset:
         return record.number % self.shards == self.shard
 
     def _all_records(self) -> Iterator[Record]:
+        # For `metadata.label`, the reader must give the column `metadata`.
         beside = [name for each in self.keep for name in (each, each.partition(".")[0])]
         columns = Columns(COLUMNS if self.column is None else (self.column,), (*COMPANIONS, *beside))
-        for number, row in enumerate(rows_of(self.path, self.kind, columns)):
+        for number, row in enumerate(rows_of(self.path, self.corpus_format, columns)):
             kept = {name: _value_at(row.value, name) for name in self.keep}
             try:
-                found = input_of(row, self.kind, columns, chosen=self.column is not None)
+                found = input_of(row, self.corpus_format, columns, chosen=self.column is not None)
                 if isinstance(found, Text) and not found.text:
                     raise InvalidRequest("it is empty")
             except InvalidRequest as error:
@@ -97,30 +113,35 @@ class Dataset:
             yield Record(number, given, None, (*found.ignored, *row.unread), kept)
 
 
-def input_of(row: Row, kind: str, columns: Columns, *, chosen: bool) -> Transcript | Text:
-    """A text has plain newlines, and loses the white space around it."""
+def input_of(row: Row, corpus_format: str, columns: Columns, *, chosen: bool) -> Transcript | Text:
+    """Find a row's chat or text. A text gets plain newlines, and loses the white space around it.
+
+    `chosen` says that the user named the input's column. An `InvalidRequest` says why a row has no input.
+    """
     if row.fault:
         raise InvalidRequest(row.fault)
-    found = Text(row.value) if is_prose(kind) else input_in(row.value, columns.input, chosen=chosen)
+    found = Text(row.value) if is_prose(corpus_format) else input_in(row.value, columns.input, chosen=chosen)
     if isinstance(found, Transcript):
         return found
     return Text(re.sub("\r\n?", "\n", found.text).strip(), found.ignored)
 
 
 def general_name(path: str) -> str:
-    """`chat[3].name` as `chat[].name`, so that one name stands for all the messages."""
+    """Turn `chat[3].name` into `chat[].name`, so that one name stands for all the messages."""
     return re.sub(r"\[\d+\]", "[]", path)
 
 
 def note_unread(path: Path, fields: Iterable[str]) -> None:
-    """Name each field once, however many records and messages have it."""
+    """Tell the user which fields the model is not given. Each is named once, however many records have it."""
     if names := list(dict.fromkeys(map(general_name, fields))):
-        shown = [brief(name, 60) for name in names[:NAMES_SHOWN]] + ["and more"] * (len(names) > NAMES_SHOWN)
+        shown = [brief(name, 60) for name in names[:NAMES_SHOWN]]
+        if len(names) > NAMES_SHOWN:
+            shown.append("and more")
         note(f"The model is not given these fields of {path}: {', '.join(shown)}")
 
 
 def _value_at(record: Any, name: str) -> Any:
-    """A name with dots, such as `metadata.label`, reaches into objects. A missing value is None."""
+    """Get a column's value, or None. A name with dots, such as `metadata.label`, reaches into objects."""
     if not isinstance(record, dict):
         return None
     if (found := column_among(record, [name])) is not None:

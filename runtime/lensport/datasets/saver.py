@@ -1,4 +1,4 @@
-"""Save a scan's findings by the clock, also while no new ones arrive."""
+"""Save a scan's findings at regular times, even while no new ones arrive."""
 
 import threading
 from typing import Self
@@ -9,11 +9,12 @@ from lensport.datasets.scan_part import Part
 
 # Parts start small, so that little is lost early on, and grow, so that a long scan leaves few files. With the time that
 # a result may wait for an earlier one, none stays unsaved for more than 30 seconds.
-FIRST_PART_SECONDS, PART_SECONDS = 0.5, 25
+FIRST_PART_SECONDS = 0.5
+PART_SECONDS = 25
 
 
 class Saver:
-    """Whatever ends the scan, what was added is saved on leaving."""
+    """Writes findings into a part of the folder, and closes that part when a timer runs out or the scan ends."""
 
     def __init__(self, folder: ScanFolder) -> None:
         self._folder = folder
@@ -33,6 +34,7 @@ class Saver:
         self._raise_failure()
 
     def add(self, found: Findings) -> None:
+        """Add one record's findings. If no part is open, this opens one and starts its timer."""
         with self._lock:
             self._raise_failure()
             if self._part is None:
@@ -43,7 +45,7 @@ class Saver:
             self._part.add(found)
 
     def _save(self) -> None:
-        """An error, such as a full disk's, is kept for the scan's own thread to raise."""
+        """Close the open part. An error, such as a full disk's, is kept for the scan's own thread to raise."""
         with self._lock:
             part, self._part = self._part, None
             try:

@@ -14,14 +14,26 @@ from lensport.terminal import note
 
 Reader = Callable[[Iterator[Record]], Iterable[Findings]]
 _WARNINGS_SHOWN = 12
+_REASONS_SHOWN = 3
 
 
 def scan(dataset: Dataset, total: int, task: Task, digest: str | None, read: Reader, out: Path) -> ScanFolder:
-    """Gives the folder once it holds all `total` records of the shard, and fails if every one of them was skipped."""
+    """Read the shard's records that `out` lacks, and give the folder once it holds them all.
+
+    It fails if every record was skipped, since the cause is then hardly the records' own.
+
+    Args:
+        dataset: The file, and the shard of it to read.
+        total: The number of records in the shard.
+        task: What to find out about each record.
+        digest: The digest of the bundle that reads them.
+        read: Runs the task on some records, in this process or on Ray.
+        out: The folder of the results.
+    """
     settings = ScanSettings(
         bundle=digest,
         data=fingerprints.of_file(dataset.path),
-        corpus_format=dataset.kind,
+        corpus_format=dataset.corpus_format,
         column=dataset.column,
         shards=dataset.shards,
         search=task,
@@ -29,7 +41,8 @@ def scan(dataset: Dataset, total: int, task: Task, digest: str | None, read: Rea
     folder = ScanFolder(out, settings, dataset.shard)
     with writing_to(out), folder.opened():
         if not folder.tally().read:
-            # Nothing is lost, and the cause may have been mended, as by a server with a longer context.
+            # If every record so far was skipped, the scan starts again. That loses nothing, and the cause may have been
+            # mended since, as by a server with a longer context.
             folder.discard()
         done = folder.done()
         if done:
@@ -41,13 +54,13 @@ def scan(dataset: Dataset, total: int, task: Task, digest: str | None, read: Rea
                 show(count)
         tally = folder.tally()
     if total and not tally.read:
-        reasons = "; ".join(f"{count} because {reason}" for reason, count in tally.skipped.most_common(3))
+        reasons = "; ".join(f"{count} because {reason}" for reason, count in tally.skipped.most_common(_REASONS_SHOWN))
         raise LensportError(f"all {total} records of {dataset.path} were skipped: {reasons}")
     return folder
 
 
 def _with_warnings(findings: Iterable[Findings]) -> Iterator[Findings]:
-    """Name each field that the model's template passes over, the first time that it does."""
+    """Pass findings on, and warn the first time that the chat template ignores each field."""
     named: set[str] = set()
     for found in findings:
         for name in found.ignored:

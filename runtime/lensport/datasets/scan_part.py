@@ -1,7 +1,8 @@
 """A part of a scan's results: some of one shard's records, in one Parquet file for each table.
 
-Rows go to hidden files as they come, so that few are in memory. The `records` table moves into place last, and the part
-counts only once it has.
+Rows go to hidden files as they come, so that few are in memory. When the part is closed, the files move into place. The
+`records` table moves last, and a part counts only if it has all its files. So a scan that is killed at any moment
+leaves each record either saved whole or not at all.
 """
 
 import os
@@ -13,22 +14,26 @@ from lensport.datasets.reading import Findings
 from lensport.outputs.arrow import arrow, table_of
 
 RECORDS = "records"
+# Rows are written, and read back, this many at a time.
 ROW_GROUP = 4096
 # An audit's rows hold vectors, so far fewer of them may wait to be written.
 _ROW_GROUP_BYTES = 2**23
 
 
 class Part:
-    """Its files are named for the lowest and the highest record that it holds."""
+    """A part that is being written. Its files will be named for the lowest and the highest record that it holds."""
 
     def __init__(self, folder: Path, prefix: str, tables: Mapping[str, Mapping[str, str]]) -> None:
+        # The files are moved in this order, with `records` last.
         names = sorted(tables, key=lambda name: name == RECORDS)
         self._files = {name: _File(folder / f".{prefix}.{name}", tables[name]) for name in names}
-        self._folder, self._prefix = folder, prefix
+        self._folder = folder
+        self._prefix = prefix
         self._records: list[int] = []
         self._whole = False
 
     def add(self, found: Findings) -> None:
+        """Add one record's rows to every table."""
         self._whole = False
         for name, rows in found.rows.items():
             self._files[name].add(rows)
@@ -36,7 +41,7 @@ class Part:
         self._whole = True
 
     def close(self) -> None:
-        """A part that was interrupted within a record is dropped, for the next scan to read again."""
+        """Move the files into place. If an `add` was interrupted, the part is dropped, and a later scan redoes it."""
         if self._whole:
             name = f"{self._prefix}-{min(self._records):010d}-{max(self._records):010d}.parquet"
             for table, file in self._files.items():
@@ -44,14 +49,18 @@ class Part:
 
 
 def replace_durably(partial: Path, path: Path) -> None:
+    """Rename a finished file once its bytes are on the disk, so that a power cut can't leave it half written."""
     with partial.open("ab") as file:
         os.fsync(file.fileno())
     partial.replace(path)
 
 
 class _File:
+    """One table's Parquet file, with the rows that wait to fill its next row group."""
+
     def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
-        self._path, self._columns = path, columns
+        self._path = path
+        self._columns = columns
         self._rows: list[tuple[Any, ...]] = []
         self._bytes = 0
         # Given a path, the writer would take a folder with a colon in its name for a URL.
@@ -73,4 +82,5 @@ class _File:
 
     def _write_row_group(self) -> None:
         self._writer.write_table(table_of(self._columns, self._rows))
-        self._rows, self._bytes = [], 0
+        self._rows = []
+        self._bytes = 0

@@ -1,4 +1,4 @@
-"""What every reader of a table is asked for, and what it gives."""
+"""What the reader of each file format is asked for, and what it gives."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,12 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    """`input` are the columns that may hold a record's text or chat, best first. Those `beside` are wanted too."""
+    """The columns that a reader should give.
+
+    Attributes:
+        input: The columns that may hold a record's text or chat, with the most preferred first.
+        beside: Other columns that are wanted too, such as a chat's tools or a label.
+    """
 
     input: tuple[str, ...]
     beside: tuple[str, ...] = ()
@@ -14,9 +19,13 @@ class Columns:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`value` is a text, a record, or whatever else the file holds there. With a `fault`, it could not be read.
+    """One entry of a file, as its format's reader found it.
 
-    `unread` names the columns that the reader has left out of `value`.
+    Attributes:
+        place: Where it is, for messages, such as `line 12`.
+        value: A text, a dictionary of columns, or whatever else the file holds there.
+        fault: Why it could not be read, if it could not.
+        unread: The columns that the reader has left out of `value`.
     """
 
     place: str

@@ -1,4 +1,4 @@
-"""The one transcript that a file holds."""
+"""Read a file that holds a single chat, for the option `--transcript`."""
 
 import itertools
 import json
@@ -14,6 +14,7 @@ from lensport.transcripts.record import COLUMNS, Transcript
 
 
 def read_transcript(path: Path) -> Transcript:
+    """Read the chat, in the form of any of the common tools, and say which of its fields are not used."""
     try:
         transcript = transcript_in(_only_sample(path) if path.suffix.lower() == ".eval" else read_text(path))
     except InvalidRequest as error:
@@ -23,6 +24,7 @@ def read_transcript(path: Path) -> Transcript:
 
 
 def _only_sample(path: Path) -> str:
+    """Give the one sample of an Inspect log, as JSON."""
     samples = list(itertools.islice(from_inspect_log(path, Columns(COLUMNS)), 2))
     if len(samples) != 1:
         raise InvalidRequest(f"it holds several transcripts; {ONE_AT_A_TIME}" if samples else "it holds no samples")

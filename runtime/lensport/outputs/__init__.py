@@ -1,1 +1,1 @@
-"""The forms in which a result's arrays reach a reader."""
+"""Turn the engine's arrays into what a reader gets: NDJSON, typed messages, safetensors, Arrow or SVG."""

@@ -1,7 +1,12 @@
-"""The protocol's lines, as ASCII-escaped JSON.
+"""Write the protocol's messages as lines of JSON, escaped to ASCII.
 
-Token lines are nearly all of a stream, so no Python runs for each of their entries. A token's fields come from a
-table, all the numbers from one library call, and the fragments are laid out in an array and joined.
+Token lines are nearly all of a stream, and one of them has hundreds of entries. So no Python code runs for each entry.
+An entry is cut into fragments, which are laid out in a NumPy array of bytes objects and then joined:
+
+    ,{    "id":7,"text":"a","bytes_base64":"YQ==","logit":    12.5    ,"rank":2}
+
+The second fragment is the token's *opening*, which is made once and kept in a table. The numbers of many entries are
+formatted by one library call. The other fragments are the same in every row.
 """
 
 import base64
@@ -23,28 +28,33 @@ from lensport.text.vocabulary import Vocabulary
 from lensport_schemas import messages
 
 HEARTBEAT = b"\n"
-# About a millisecond's work. The engine's thread may be waiting for the interpreter's lock meanwhile.
+# This is about a millisecond's work. It is kept short, since the engine's thread may be waiting for the interpreter's
+# lock meanwhile.
 _ENTRIES_AT_ONCE = 4096
+# A line with no results still takes about as long as this many entries.
+_ENTRIES_IN_A_BARE_LINE = 8
 
 
 def encode(value: object) -> bytes:
-    """Escaped to ASCII, since some clients split lines at U+2028 too."""
+    """Write any value as one line. It is escaped to ASCII, since some clients also split lines at U+2028."""
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
 def error_line(error: LensportError) -> bytes:
+    """Write the line that reports an error."""
     return encode(messages.Error(error.code, str(error), error.fault))
 
 
 class LineEncoder:
+    """Writes the streams of one bundle, and keeps the opening of each token that has appeared in any of them."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        # Filled as tokens first appear.
         self._openings = np.empty(vocabulary.rows, object)
         self._known = np.zeros(vocabulary.rows, np.bool_)
 
     def stream(self, prepared: PreparedRequest, events: Iterable[Event]) -> Iterator[bytes]:
-        """Each piece is one or more whole lines."""
+        """Turn a request's events into pieces of its answer. Each piece is one or more whole lines."""
         for event in events:
             if isinstance(event, RequestOutput):
                 yield from self._token_lines(prepared, event)
@@ -54,7 +64,7 @@ class LineEncoder:
                 yield b'{"kind":"prompt","tokens":%b}\n' % self.tokens(prepared.request.token_ids, prepared.messages)
 
     def tokens(self, token_ids: list[int], owners: list[int | None] | None = None) -> bytes:
-        """`owners` are a chat's tokens' messages."""
+        """Write some tokens as a JSON list. In a chat, `owners` has the index of each one's message."""
         fields = self._fields(token_ids)
         if owners is not None:
             fields = [
@@ -63,23 +73,27 @@ class LineEncoder:
             ]
         return b"[%b]" % b",".join(b'{"position":%d,%b}' % pair for pair in enumerate(fields))
 
-    def _token_lines(self, prepared: PreparedRequest, chunk: RequestOutput) -> Iterator[bytes]:
-        request, is_read = prepared.request, set(chunk.read.tolist())
+    def _token_lines(self, prepared: PreparedRequest, output: RequestOutput) -> Iterator[bytes]:
+        """Write a line for each position of one output, a few positions at a time."""
+        request = prepared.request
+        is_read = set(output.read.tolist())
         entries = len(prepared.cells) * (request.top_k + len(request.pinned_ids))
-        entries += 0 if chunk.scores is None else chunk.scores[0].size
-        scores = {} if chunk.scores is None else dict(zip(chunk.read.tolist(), chunk.scores, strict=True))
-        at_once, done = max(1, _ENTRIES_AT_ONCE // max(8, entries)), 0
-        for start in range(0, len(chunk.token_ids), at_once):
-            fields = self._fields(chunk.token_ids[start : start + at_once])
-            positions = range(chunk.first + start, chunk.first + start + len(fields))
+        entries += 0 if output.scores is None else output.scores[0].size
+        scores = {} if output.scores is None else dict(zip(output.read.tolist(), output.scores, strict=True))
+        at_once = max(1, _ENTRIES_AT_ONCE // max(_ENTRIES_IN_A_BARE_LINE, entries))
+        # This counts the positions that were read and are written. Each has a row of the readout for each column.
+        done = 0
+        for start in range(0, len(output.token_ids), at_once):
+            fields = self._fields(output.token_ids[start : start + at_once])
+            positions = range(output.first + start, output.first + start + len(fields))
             read = [position for position in positions if position in is_read]
             results, probes = {}, {}
-            if read and chunk.reading is not None:
+            if read and output.reading is not None:
                 rows = slice(done * len(request.columns), (done + len(read)) * len(request.columns))
-                reported = report(chunk.reading, rows, request.pinned_ids)
+                reported = report(output.reading, rows, request.pinned_ids)
                 results = dict(zip(read, self._results(prepared, reported), strict=True))
-                if chunk.probes is not None:
-                    lines = (msgspec.json.encode(probed(prepared.sites, own)) for own in chunk.probes[done:])
+                if output.probes is not None:
+                    lines = (msgspec.json.encode(probed(prepared.sites, own)) for own in output.probes[done:])
                     probes = {position: b',"probes":' + line for position, line in zip(read, lines, strict=False)}
                 done += len(read)
             yield b"".join(
@@ -96,10 +110,11 @@ class LineEncoder:
             )
 
     def _results(self, prepared: PreparedRequest, reported: Reported) -> list[bytes]:
-        """Each position's results, without their brackets."""
+        """Write each position's list of results, without the brackets around it."""
         entries = self._entries(reported, prepared.request.pinned_ids)
         by_position = entries.reshape(-1, len(prepared.request.columns), entries[0].size)
         cells = np.empty((len(by_position), len(prepared.cells), entries[0].size + 1), object)
+        # A cell's first fragment closes the cell before it, and opens its own. The first cell has none to close.
         cells[:, :, 0] = [
             b']},{"mode":"%b","site":%b,"top":[' % (c.mode.encode(), _text(c.site)) for c in prepared.cells
         ]
@@ -108,27 +123,37 @@ class LineEncoder:
         return [b"".join(fragments) + b"]}" for fragments in cells.reshape(len(cells), -1).tolist()]
 
     def _entries(self, reported: Reported, pinned_ids: tuple[int, ...]) -> NDArray[Any]:
-        """`[rows, k + pins, fragments]`: an entry's opening, its logit, its rank, and its log-probability if any."""
-        k, (rows, count) = reported.top_k, reported.ids.shape
+        """Lay out every entry's fragments, as `[rows, k + pins, fragments]`.
+
+        They are the punctuation before it, its opening, its logit and its rank, and then any log-probability and the
+        closing brace. Those of an entry that is not shown are empty.
+        """
+        k = reported.top_k
+        rows, count = reported.ids.shape
         end = b"}" if reported.logprobs is None else b',"logprob":'
         entries = np.empty((rows, count, 4 if reported.logprobs is None else 6), object)
-        entries[:, :, 0] = [b"{", *[b",{"] * (k - 1), *[b'],"pinned":[{', *[b",{"] * count][: count - k]]
+        entries[:, :, 0] = b",{"
+        entries[:, 0, 0] = b"{"
         entries[:, :k, 1] = self._openings_of(reported.ids[:, :k])
         entries[:, :, 2] = _texts(reported.logits)
         entries[:, :k, 3] = [b',"rank":%d%b' % (rank, end) for rank in range(1, k + 1)]
         if pinned_ids:
+            entries[:, k, 0] = b'],"pinned":[{'
             entries[:, k:, 1] = [b'"id":%d,"logit":' % token_id for token_id in pinned_ids]
             entries[:, k:, 3] = _texts(reported.ranks[:, k:], b',"rank":', end)
         if reported.logprobs is not None:
-            entries[:, :, 4], entries[:, :, 5] = _texts(reported.logprobs), b"}"
+            entries[:, :, 4] = _texts(reported.logprobs)
+            entries[:, :, 5] = b"}"
         if not reported.shown.all():
             entries[~reported.shown] = b""
         return entries
 
     def _fields(self, token_ids: list[int]) -> list[bytes]:
+        """Give each token's `id`, `text` and `bytes_base64` fields, which are its opening without the last key."""
         return [each.removesuffix(b',"logit":') for each in self._openings_of(np.array(token_ids, np.int64)).tolist()]
 
     def _openings_of(self, ids: Ints) -> NDArray[Any]:
+        """Look up the tokens' openings, in the shape of `ids`, and first make those that are not yet in the table."""
         for token_id in set(ids[~self._known[ids]].tolist()):
             exact = self._vocabulary.bytes_of(token_id)
             fields = (token_id, _text(exact.decode(errors="replace")), base64.b64encode(exact))
@@ -146,7 +171,10 @@ def _text(text: str) -> bytes:
 
 
 def _texts(numbers: NDArray[Any], before: bytes = b"", after: bytes = b"") -> NDArray[Any]:
-    """Each number as JSON, between two fixed texts."""
+    """Write each number as JSON, between two fixed texts.
+
+    All the numbers are encoded as one list, which is then split at its commas.
+    """
     listed = msgspec.json.encode(numbers.ravel().tolist())[1:-1]
     if before or after:
         texts = (before + listed.replace(b",", after + b"\n" + before) + after).split(b"\n")

@@ -1,4 +1,4 @@
-"""A reading's numbers as they are reported, alike in a stream and in Python."""
+"""Round a readout's numbers for reporting, so that a stream and Python give exactly the same ones."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,20 @@ from lensport_schemas.messages import Probed, Scored
 
 Decimals = NDArray[np.float64]
 # Nine digits give back the exact float32.
-_LOGIT_DIGITS, _LOGPROB_DIGITS = 9, 7
+_LOGIT_DIGITS = 9
+# A log-probability is a difference of two float32 numbers, so more digits than these would be noise.
+_LOGPROB_DIGITS = 7
 _SCORE_DECIMALS = 4
+# A double holds the powers of ten exactly up to 10**22.
+_POWERS_OF_TEN = 10.0 ** np.arange(23)
 
 
 @dataclass(frozen=True, slots=True)
 class Reported:
-    """Each array is `[rows, k + pins]`: a row's top tokens, then its pins. `shown` leaves out missing top tokens."""
+    """Some rows of a readout, ready to be sent. Each array is `[rows, k + pins]`, with a row's top tokens first.
+
+    `shown` is false where a row has fewer than k top tokens, as it may under the word filter.
+    """
 
     ids: Ints
     logits: Decimals
@@ -28,6 +35,7 @@ class Reported:
 
 
 def report(reading: Reading, rows: slice, pinned_ids: tuple[int, ...]) -> Reported:
+    """Join the top tokens and the pins of some `rows`, work out their log-probabilities, and round the numbers."""
     top_ids = reading.ids[rows]
     count, k = top_ids.shape
     logits = np.concatenate([reading.logits[rows], reading.pinned_logits[rows]], 1, dtype=np.float64)
@@ -47,29 +55,31 @@ def report(reading: Reading, rows: slice, pinned_ids: tuple[int, ...]) -> Report
 
 
 def probed(sites: list[str], values: Decimals) -> list[Probed]:
-    """From `[sites, probes]`."""
+    """Make one position's `probes` field from its dot products, `[sites, probes]`."""
     return [Probed(*pair) for pair in zip(sites, _rounded(values, _LOGIT_DIGITS).tolist(), strict=True)]
 
 
 def rounded_scores(scores: Floats) -> Decimals:
+    """Round concepts' scores as a stream does."""
     return scores.astype(np.float64).round(_SCORE_DECIMALS)
 
 
 def scored(sites: list[str], scores: Floats) -> list[Scored]:
-    """From `[sites, concepts]`, in which NaN stands for no score."""
-    values, missing = rounded_scores(scores), np.isnan(scores)
+    """Make one position's `concepts` field from its scores, `[sites, concepts]`. A NaN becomes null."""
+    values = rounded_scores(scores)
+    missing = np.isnan(scores)
     rows = np.where(missing, np.array(None), values) if missing.any() else values
     return list(map(Scored, sites, rows.tolist()))
 
 
-_POWERS_OF_TEN = 10.0 ** np.arange(23)
-
-
 def _rounded(values: Decimals, digits: int) -> Decimals:
-    """The nearest doubles to decimals of so many significant digits, which therefore print that short.
+    """Round values to so many significant digits, so that they also print that short.
 
-    That takes an exact power of ten. Values too small or too large for one stay as they are.
+    A value is scaled by a power of ten, rounded to an integer, and scaled back. That gives the double nearest to the
+    decimal only if the power is exact. A value that is too small or too large for an exact power stays as it is.
     """
-    places = digits - 1 - np.floor(np.log10(np.maximum(np.abs(values), 1e-300))).astype(np.int64)
+    # For example, 12.34567 has the exponent 1, so 4 digits leave it 2 decimal places. Zero must avoid log10(0).
+    exponents = np.floor(np.log10(np.maximum(np.abs(values), 1e-300))).astype(np.int64)
+    places = digits - 1 - exponents
     kept = places.clip(0, len(_POWERS_OF_TEN) - 1)
     return np.where(places == kept, np.rint(values * _POWERS_OF_TEN[kept]) / _POWERS_OF_TEN[kept], values)

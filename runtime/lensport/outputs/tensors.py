@@ -1,4 +1,4 @@
-"""Activations as one safetensors file, with the `meta` message as its metadata entry `lensport`."""
+"""Send activations as one safetensors file, with the `meta` message as its metadata entry `lensport`."""
 
 import io
 import json
@@ -14,13 +14,15 @@ _NAMES = ("token_ids", "positions", "residuals", "projections")
 
 
 def encode_vectors(vectors: Vectors) -> bytes:
+    """Write the body of the activations route's answer."""
     file = io.BytesIO()
-    write_tensors(
-        file, {name: getattr(vectors, name) for name in _NAMES}, json.dumps(msgspec.to_builtins(vectors.meta))
-    )
+    arrays = {name: getattr(vectors, name) for name in _NAMES}
+    write_tensors(file, arrays, json.dumps(msgspec.to_builtins(vectors.meta)))
     return file.getvalue()
 
 
 def decode_vectors(data: bytes) -> Vectors:
+    """Read such a body back."""
     file = TensorFile(Path(), bytearray(data))
-    return Vectors(msgspec.convert(json.loads(file.metadata["lensport"]), Meta), *(file[name] for name in _NAMES))
+    meta = msgspec.convert(json.loads(file.metadata["lensport"]), Meta)
+    return Vectors(meta, *(file[name] for name in _NAMES))

@@ -1,6 +1,9 @@
-"""Read one record for some concepts, in one pass of the model.
+"""The task of `lensport scan`: look for some concepts in one record, with one pass of the model.
 
-A word of one token is *ranked*: its rank is the best of its spellings'. Any other concept is *scored*.
+A word that is a single token is *ranked*. Its spellings are pinned, and its rank in a cell is the best of theirs. That
+takes a readout of the whole vocabulary in every cell. Any other concept is *scored*, by one small product with the
+residual. The table `hits` gets a row for each cell in which a concept shows strongly enough, and `records` gets each
+concept's best cell.
 """
 
 from collections import Counter
@@ -12,7 +15,7 @@ import msgspec
 import numpy as np
 
 from lensport.client.lens import Lens, connection_of
-from lensport.client.ranks import Ranks
+from lensport.client.ranks import RanksAndScores
 from lensport.concepts.file import ConceptEntry
 from lensport.datasets.kept import KeptColumn
 from lensport.datasets.reading import Answer, Rows, TokenizedRecord
@@ -47,15 +50,26 @@ RECORD_COLUMNS = {
     "skipped": "string",
 }
 _CONTEXT_COLUMNS = {"before": "string", "after": "string"}
+# A kept column may not take one of these names.
 OWN_COLUMNS = frozenset({*HIT_COLUMNS, *RECORD_COLUMNS, *_CONTEXT_COLUMNS, "score", "best_score"})
-# Some of a row's values, by their columns' names.
+# This holds some of a row's values, by their columns' names.
 _Row = dict[str, Any]
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
-    """A scan's task. `concepts` has each ranked word's token ids, and each of `scored` has its threshold.
+    """What a scan looks for. A field that format 1 lacks has that format's behaviour as its default.
 
-    `context` is the number of tokens that are saved on each side of a hit. The defaults are those of format 1.
+    Attributes:
+        concepts: The token ids of each ranked word's spellings.
+        max_rank: The worst rank that is still a hit.
+        sites: The sites to read.
+        modes: The modes in which words are ranked.
+        lens: The name of the bundle's lens.
+        roles: The roles whose messages are read, or None for every token.
+        position_0: Whether the first position is read.
+        scored: The scored concepts, each with its threshold.
+        context: How many tokens are saved on each side of a hit.
+        keep: The dataset's columns that are copied into every row.
     """
 
     concepts: dict[str, list[int]]
@@ -84,28 +98,29 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
             request |= {"concepts": concepts, "concept_sites": self.sites}
         read = connection_of(lens).ranks(request | tokens.request(), _pin_groups(self))
         places = [_place(tokens, position, self.context) for position in tokens.positions]
-        ranked, scored = _ranked_rows(self, places, read), _scored_rows(self, places, read)
-        return Answer(
-            self._as_tuples(tokens.record, {name: ranked[name] + scored[name] for name in ranked}), read.digest
-        )
+        ranked = _ranked_rows(self, places, read)
+        scored = _scored_rows(self, places, read)
+        rows = {table: ranked[table] + scored[table] for table in (HITS, RECORDS)}
+        return Answer(self._as_tuples(tokens.record, rows), read.digest)
 
     def skipped(self, record: Record, reason: str) -> Rows:
         return self._as_tuples(record, {RECORDS: [{"skipped": reason}]})
 
     def _as_tuples(self, record: Record, found: Mapping[str, list[_Row]]) -> Rows:
-        """Every row also gets the record's number and its kept values. The columns that it lacks are null."""
-        tables, shared = self.tables(), {"record": record.number} | {c.name: c.value_in(record) for c in self.keep}
+        """Lay rows out in their tables' columns, with the record's number and kept values. Missing ones are null."""
+        tables = self.tables()
+        shared = {"record": record.number} | {column.name: column.value_in(record) for column in self.keep}
         return {name: [tuple(map((row | shared).get, tables[name])) for row in rows] for name, rows in found.items()}
 
 
 def records_within_rank(search: Search, folder: ScanFolder) -> Counter[tuple[str, str]]:
-    """For each ranked concept and mode, the number of records in which it has a hit."""
+    """Count, for each ranked concept and mode, the records in which it has a hit."""
     rows = (row for batch in folder.batches(RECORDS, ["concept", "mode", "best_rank"]) for row in batch.to_pylist())
     return Counter((row["concept"], row["mode"]) for row in rows if 0 < (row["best_rank"] or 0) <= search.max_rank)
 
 
 def records_at_threshold(search: Search, folder: ScanFolder) -> Counter[tuple[str, bool]]:
-    """For each scored concept, the numbers of records with a hit (True), and with only lower scores (False)."""
+    """Count, for each scored concept, the records with a hit (True) and those with only lower scores (False)."""
     thresholds = {entry.concept.name: entry.threshold for entry in search.scored}
     rows = (row for batch in folder.batches(RECORDS, ["concept", "best_score"]) for row in batch.to_pylist())
     scored = (row for row in rows if row["best_score"] is not None)
@@ -113,8 +128,12 @@ def records_at_threshold(search: Search, folder: ScanFolder) -> Counter[tuple[st
 
 
 def spellings_of(lens: Lens, word: str) -> list[int]:
-    """Whichever are one token, with and without a space: as given, in lower case, capitalised and in upper case."""
-    word, ids = word.strip(), set()
+    """Find the ids of a word's spellings that are single tokens.
+
+    It is tried as given, in lower case, capitalised and in upper case, each with and without a space before it.
+    """
+    word = word.strip()
+    ids = set()
     if not word:
         raise InvalidRequest("a concept can't be empty")
     for text in {word, word.lower(), word.capitalize(), word.upper()}:
@@ -129,7 +148,10 @@ def _pins(search: Search) -> list[int]:
 
 
 def _pin_groups(search: Search) -> tuple[int, ...]:
-    """Pins that spell the same concepts share a label, so that each concept's best pin is the best of some group."""
+    """Label each pin with a group, of which the engine need rank only the best.
+
+    Pins that spell the same concepts share a label, so each concept's best pin is the best of some group.
+    """
     spelled: dict[int, tuple[str, ...]] = dict.fromkeys(_pins(search), ())
     for concept, ids in search.concepts.items():
         for token_id in ids:
@@ -139,7 +161,11 @@ def _pin_groups(search: Search) -> tuple[int, ...]:
 
 
 def _place(tokens: TokenizedRecord, position: int, context: int) -> _Row:
-    """The texts around it are decoded whole, so that a character of several tokens is lost only where it is cut."""
+    """Give the columns that say where a position is: its token, its role and the text around it.
+
+    The bytes on each side are decoded together, so a character of several tokens is lost only where the context cuts
+    it.
+    """
     before = b"".join(tokens.spellings[max(0, position - context) : position])
     after = b"".join(tokens.spellings[position + 1 : position + 1 + context])
     return {
@@ -151,12 +177,14 @@ def _place(tokens: TokenizedRecord, position: int, context: int) -> _Row:
     }
 
 
-def _ranked_rows(search: Search, places: list[_Row], read: Ranks) -> dict[str, list[_Row]]:
-    pins, hits, summaries = _pins(search), [], []
+def _ranked_rows(search: Search, places: list[_Row], read: RanksAndScores) -> dict[str, list[_Row]]:
+    """Make the ranked concepts' rows. `places` has the columns of each position that was read."""
+    pins = _pins(search)
+    hits, summaries = [], []
     for concept, ids in search.concepts.items():
         own = [pins.index(token_id) for token_id in ids]
         best = read.ranks[..., own].argmin(-1)[..., None]
-        # [positions, sites, modes]
+        # These are of each cell's best spelling, `[positions, sites, modes]`.
         ranks, logprobs = (
             np.take_along_axis(array[..., own], best, -1)[..., 0] for array in (read.ranks, read.logprobs)
         )
@@ -171,8 +199,8 @@ def _ranked_rows(search: Search, places: list[_Row], read: Ranks) -> dict[str, l
     return {HITS: hits, RECORDS: summaries}
 
 
-def _scored_rows(search: Search, places: list[_Row], read: Ranks) -> dict[str, list[_Row]]:
-    """A record with no token of a concept's roles gets a row with no score."""
+def _scored_rows(search: Search, places: list[_Row], read: RanksAndScores) -> dict[str, list[_Row]]:
+    """Make the scored concepts' rows. A record with no token of a concept's roles gets a row with no score."""
     hits, summaries = [], []
     for number, entry in enumerate(search.scored):
         named: _Row = {"concept": entry.concept.name}
