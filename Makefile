@@ -6,7 +6,7 @@ TESTS ?= not slow
 BIN := .venv/bin
 DEMO := artifacts/smollm2-demo
 
-.PHONY: run test test-slow bench schemas
+.PHONY: run test test-slow docs bench schemas
 
 ifeq ($(PROVIDER),webgpu)
 run: $(DEMO)-float16/lens-manifest.json | .venv/.webgpu
@@ -26,6 +26,12 @@ test: .venv/.dev node_modules/.installed
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# Any warning, such as a broken link, fails the build. Nothing is cached, since the references come from the source.
+docs: .venv/.docs
+	rm -rf site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site docs site
+	@echo "The manual is at site/index.html"
 
 ifeq ($(PROVIDER),cuda)
 bench: | .venv/.dev
@@ -65,6 +71,10 @@ $(DEMO)-float16/lens-manifest.json: | $(DEMO)/lens-manifest.json
 
 .venv/.dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt --group dev
+	touch $@
+
+.venv/.docs: .venv/.installed
+	$(BIN)/pip install --quiet -c constraints.txt --group docs
 	touch $@
 
 node_modules/.installed: package-lock.json

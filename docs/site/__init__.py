@@ -1,0 +1,1 @@
+"""What builds the manual's site: Sphinx's settings, the navigation, and the references that come from the source."""
