@@ -12,12 +12,15 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "docs.
 myst_heading_anchors = 4
 myst_enable_extensions = ["deflist"]
 highlight_language = "text"
+# Otherwise the two hyphens of an option become a dash.
+smartquotes = False
 
 # Docstrings put code between single backticks, as Markdown does.
 default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
+napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 
 html_theme = "furo"

@@ -114,14 +114,11 @@ class Input(Struct, frozen=True, kw_only=True):
     ] = None
     add_generation_prompt: Annotated[
         bool | None,
-        doc("Whether to open a new assistant turn. The default is to, unless the last message is the assistant's."),
+        doc("Whether to open a new assistant turn. By default it does, unless the last message is the assistant's."),
     ] = None
     continue_final_message: Annotated[
         bool | None,
-        doc(
-            "Whether to leave the last message open, so that the model continues it. The default is to, if it is "
-            "the assistant's."
-        ),
+        doc("Whether the model continues the last message. By default it does, if that is the assistant's."),
     ] = None
 
 

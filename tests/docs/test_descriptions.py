@@ -37,7 +37,7 @@ def undescribed_in_class(name, kind):
     docstring = inspect.cleandoc(kind.__doc__ or "")
     # A dataclass with no docstring is given its signature as one.
     missing = [name] if not docstring or docstring.startswith(f"{kind.__name__}(") else []
-    attributes = entries(docstring, "Attributes")
+    attributes = entries(docstring, "Attributes", "Args")
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     for member in sorted({*dir(kind), *fields} - {*dir(Exception), *attributes}):
         value = inspect.getattr_static(kind, member, None)

@@ -17,7 +17,7 @@ from tests.support.environments import ROOT
 from tests.support.hub import mock_hub
 from tests.support.protocol import valid_messages
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SMOLLM2, DEMO, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", "artifacts/smollm2-demo", "http://127.0.0.1:8000"
 
 

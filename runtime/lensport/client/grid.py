@@ -161,12 +161,10 @@ class Grid:
 
         The dataset has only the positions that were read, and only the arrays that the request asked for:
 
-        | Arrays | Axes |
-        |---|---|
-        | `top_texts`, `top_ids`, `top_logits`, `top_logprobs` | `position`, `site`, `mode`, `rank` |
-        | `pinned_ranks`, `pinned_logits`, `pinned_logprobs` | `position`, `site`, `mode`, `pin` |
-        | `probes` | `position`, `site`, `probe` |
-        | `concepts` | `position`, `concept_site`, `concept` |
+        - `top_texts`, `top_ids`, `top_logits` and `top_logprobs` are `[position, site, mode, rank]`.
+        - `pinned_ranks`, `pinned_logits` and `pinned_logprobs` are `[position, site, mode, pin]`.
+        - `probes` is `[position, site, probe]`.
+        - `concepts` is `[position, concept_site, concept]`.
 
         A site is labelled with its block's number, a pin with its text, and a concept with its name. Ranks count from
         1. Each position also has the coordinates `token`, `token_id` and `generated`, and each pin has `pin_id`.

@@ -54,8 +54,12 @@ def openapi_document() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": f"lensport ({PROTOCOL})", "version": metadata.version("lensport")},
         "paths": {
-            HEALTH: {"get": {"responses": {"200": _content("Ready.", health), "503": refusals["503"]}}},
-            MANIFEST: {"get": {"responses": {"200": _content("The model, its sites and its lens.", manifest)}}},
+            HEALTH: _get(
+                "Ask whether the server is ready.", {"200": _content("Ready.", health), "503": refusals["503"]}
+            ),
+            MANIFEST: _get(
+                "Describe the model, its sites and its lenses.", {"200": _content("The manifest.", manifest)}
+            ),
             ANALYZE: post(
                 "Read a prompt and generate.",
                 request,
@@ -68,13 +72,20 @@ def openapi_document() -> dict[str, Any]:
             ),
             DECOMPOSE: post("Write a residual as a few tokens.", decompose, _content("The tokens.", decomposition)),
             DIRECTION: post("Get a token's direction.", token, _content("At unit length.", direction)),
-            "/metrics": {"get": {"responses": {"200": _content("For Prometheus.", {"type": "string"}, "text/plain")}}},
+            "/metrics": _get(
+                "Get the server's metrics.",
+                {"200": _content("In Prometheus's format.", {"type": "string"}, "text/plain")},
+            ),
         },
         "components": {
             "schemas": components,
             "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _get(summary: str, responses: dict[str, Any]) -> dict[str, Any]:
+    return {"get": {"summary": summary, "responses": responses}}
 
 
 def _content(description: str, schema: dict[str, Any], media: str = "application/json") -> dict[str, Any]:
