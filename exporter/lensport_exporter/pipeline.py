@@ -22,6 +22,7 @@ from lensport_exporter.bundle.manifest import describe, seal
 from lensport_exporter.fit.job import FitJob, fit_lens, open_checkpoint, prepare_fit
 from lensport_exporter.fit.processes import ProcessGroup, join_group, world_size
 from lensport_exporter.fit.workspace import MARK, FitWorkspace
+from lensport_exporter.graphs.attribution import write_attribution
 from lensport_exporter.graphs.decoder import portable_dtype, write_decoders
 from lensport_exporter.graphs.half_readout import write_half_readout
 from lensport_exporter.graphs.head import write_embeddings
@@ -41,6 +42,7 @@ from lensport_exporter.lenses.published import locate_lens
 from lensport_exporter.lenses.transports import JacobianLens, last_site_only, write_lens
 from lensport_exporter.model.loaded import LoadedModel, load_pinned
 from lensport_exporter.model.source import Source, license_in, pin
+from lensport_exporter.validation.attribution import checked_attribution
 from lensport_exporter.validation.lenses import further_lens_checks
 from lensport_exporter.validation.validator import Validator
 from lensport_schemas.manifest import Manifest, NamedLens
@@ -79,7 +81,7 @@ def export(recipe: Recipe, out: Path) -> str:
             else:
                 build, lens = _with_stored_lens(recipe, recipe.lens, folder)
             note("Validating the bundle against PyTorch")
-            manifest, report = build.with_lens(lens, announce=True)
+            manifest, report = build.with_attribution(*build.with_lens(lens, announce=True))
             digest = _finish(folder, manifest, report, build.further, build.loaded.source.license)
             _require_replaceable(out)
         if recipe.lens is None:
@@ -176,6 +178,12 @@ class _Build:
             if announce and limitation not in (*lens.origin.notes, *loaded.notes):
                 note(f"Warning: {limitation}")
         return manifest, report
+
+    def with_attribution(self, manifest: Manifest, report: Validation) -> tuple[Manifest, Validation]:
+        """Add the attribution graph to a bundle that has passed validation."""
+        graph = write_attribution(self._folder, self._trace, self.loaded.structure, self._storage)
+        bundle = Bundle(self._folder, manifest, "", HeldFiles(self._folder, []))
+        return checked_attribution(bundle, report, graph, self._validator.reference.token_ids)
 
 
 def _with_stored_lens(recipe: Recipe, lens_source: str, folder: Path) -> tuple[_Build, JacobianLens]:

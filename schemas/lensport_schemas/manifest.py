@@ -4,6 +4,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct
 
+from lensport_schemas.attribution import AttributionGraph
 from lensport_schemas.descriptions import doc
 from lensport_schemas.recipe import Centering, Precision, Recipe
 
@@ -286,6 +287,10 @@ class Build(_Record, frozen=True, kw_only=True):
     edit_rows: Annotated[int, doc("The most rows that the decoders' input `edit_vectors` takes.")] = 7
     logit_scale: Annotated[float, doc("The factor by which the model multiplies its logits.")] = 1.0
     logit_softcap: Annotated[float | None, doc("The soft cap on the model's logits, if it has one.")] = None
+    attribution: Annotated[
+        AttributionGraph | None,
+        doc("The terms that `attribution.onnx` gives. It is null if the bundle has no such graph."),
+    ] = None
     files: Annotated[dict[str, FileInfo], doc("The hash and size of each file, by its path in the bundle.")]
     serving: Annotated[Serving | None, doc("The server's own details. It is null in the stored file.")] = None
 

@@ -12,22 +12,11 @@ from safetensors.numpy import load_file
 
 import lensport
 from lensport.bundle.folder import open_bundle
-from tests.support.bundles import backend_of, manifest_of
+from tests.support.bundles import backend_of, manifest_of, reseal
 from tests.support.commands import attempt, refusal, serving
 from tests.support.hub import COMMIT, mock_hub
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def reseal(folder, change=lambda manifest: None):
-    """As someone would who edits a bundle on purpose: all hashes are made to fit."""
-    manifest = manifest_of(folder)
-    for name, info in manifest["lensport"]["files"].items():
-        data = (folder / name).read_bytes()
-        info |= {"fingerprint": "sha256:" + hashlib.sha256(data).hexdigest(), "size": len(data)}
-    change(manifest)
-    (folder / "lens-manifest.json").write_text(text := json.dumps(manifest))
-    (folder / "lens-manifest.sha256").write_text(f"{hashlib.sha256(text.encode()).hexdigest()}  lens-manifest.json\n")
 
 
 def refused(folder, *options):

@@ -169,6 +169,9 @@ def save_model(folder, family, *, seed=0, pairs=60, template=TEMPLATE, dtype="fl
                 weight.add_(0.25 * torch.randn_like(weight))
             else:
                 weight.normal_(std=0.18)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 0.9)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     return folder
 

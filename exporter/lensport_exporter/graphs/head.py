@@ -19,7 +19,6 @@ from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.tensorfile import deferred
 from lensport_schemas.recipe import Precision
 
-_BIAS_KEY = "unembedding.bias"
 _ROWS_AT_ONCE = 8192
 # cuBLAS takes its quick 16-bit kernels only for aligned widths, and 128 is a whole tile of them.
 _PRODUCT_MULTIPLE = 128
@@ -58,7 +57,7 @@ class StoredHead:
         return graph.converted(self.stored(graph), "float32")
 
     def bias(self, graph: GraphBuilder) -> Value | None:
-        return None if self.head.bias is None else self._by_token(graph, _BIAS_KEY, "float32")
+        return None if self.head.bias is None else self._by_token(graph, layout.UNEMBEDDING_BIAS_KEY, "float32")
 
     def token_ids(self, graph: GraphBuilder) -> Value:
         """`[vocabulary]`, in float32."""
@@ -130,7 +129,7 @@ def write_embeddings(folder: Path, loaded: LoadedModel, dtype: Precision) -> Sto
     total = torch.stack([unembedding[ids].double().sum(0) for ids in real.split(_ROWS_AT_ONCE)]).sum(0)
     tensors[layout.UNEMBEDDING_MEAN_KEY] = (total / len(real)).float().numpy()
     if head.bias is not None:
-        tensors[_BIAS_KEY] = functional.pad(head.bias, (0, padding)).numpy()
+        tensors[layout.UNEMBEDDING_BIAS_KEY] = functional.pad(head.bias, (0, padding)).numpy()
     with (folder / layout.EMBEDDINGS).open("wb") as file:
         write_tensors(file, tensors)
     return StoredHead(head, key, dtype, vocabulary.real, vocabulary.words)

@@ -14,8 +14,8 @@ from lensport_exporter.graphs.sites import SiteNodes
 from lensport_exporter.graphs.trace import DOMAIN, Trace
 from lensport_exporter.layers.attention import attention_nodes
 from lensport_exporter.layers.experts import experts_nodes
-from lensport_exporter.layers.linear import linear_nodes
-from lensport_exporter.layers.norm import norm_node
+from lensport_exporter.layers.linear import Linear, linear_nodes
+from lensport_exporter.layers.norm import Norm, norm_node
 from lensport_exporter.layers.recurrent import Convolution, convolution_nodes, delta_rule_nodes
 from lensport_exporter.layers.state import Batching, Stream
 from lensport_exporter.layers.weights import WeightStore
@@ -28,11 +28,13 @@ _LARGEST_INLINE = 1024
 
 
 class Lowering:
+    """The decoder's `graph`. With no `lens` it has no sites, and so no edits and no outputs but its state."""
+
     def __init__(
         self,
         trace: Trace,
         structure: ModelStructure,
-        lens: JacobianLens,
+        lens: JacobianLens | None,
         weights: WeightStore,
         batching: Batching,
         dtype: Precision,
@@ -42,7 +44,7 @@ class Lowering:
         self.graph = GraphBuilder("decoder")
         self.stream = Stream(self.graph, batching, dtype)
         self._trace, self._structure, self._weights = trace, structure, weights
-        self._sites = SiteNodes(self.stream, lens, structure.width, editing=editing)
+        self._sites = None if lens is None else SiteNodes(self.stream, lens, structure.width, editing=editing)
         self._values = dict(zip(trace.inputs, (self.stream.token_ids, self.stream.positions), strict=True))
         self._linears, self._norms = list(structure.linears.values()), list(structure.norms.values())
         self._experts = list(structure.experts.values())
@@ -54,8 +56,23 @@ class Lowering:
         for node in trace.nodes:
             if node.outputs[0] not in self._values:
                 self._lower(node)
-        self._sites.finish()
+        if self._sites is not None:
+            self._sites.finish()
         self.stream.finish()
+
+    def wide(self, traced: Value | None) -> Value:
+        """The graph's value for one of the trace's, in float32 if it was made in 16 bits."""
+        value = self._value(traced)
+        return self.graph.converted(value, "float32") if is_half(value) else value
+
+    def product(self, nodes: list[ir.Node]) -> tuple[str, list[Linear]]:
+        """The name under which these placeholders' joined matrix is stored, and their layers."""
+        indices = [node.attributes["index"].as_int() for node in nodes]
+        return "linear." + "+".join(map(str, indices)), [self._linears[index] for index in indices]
+
+    def norm(self, node: ir.Node) -> Norm:
+        """The norm that a placeholder stands for."""
+        return self._norms[node.attributes["index"].as_int()]
 
     def _lower(self, node: ir.Node) -> None:
         if node.domain != DOMAIN:
@@ -75,11 +92,11 @@ class Lowering:
             return experts_nodes(
                 stream, self._weights, f"{layout.EXPERTS_PREFIX}{index}", self._experts[index], operands, k
             )
-        x, *others = map(self._wide, node.inputs)
+        x, *others = map(self.wide, node.inputs)
         if node.op_type == "Norm":
-            return norm_node(self.graph, x, self._norms[index])
+            return norm_node(self.graph, x, self.norm(node))
         if node.op_type == "Site":
-            return self._sites.visit(index, x)
+            return x if self._sites is None else self._sites.visit(index, x)
         layer = structure.recurrent[index]
         if isinstance(layer, Convolution):
             return stream.unflattened(convolution_nodes(stream, index, layer, x), [len(layer.weight)])
@@ -91,8 +108,7 @@ class Lowering:
 
     def _lower_linears(self, nodes: list[ir.Node]) -> None:
         """Layers that read the same value, such as Q, K and V, become one product."""
-        indices = [node.attributes["index"].as_int() for node in nodes]
-        name, layers = "linear." + "+".join(map(str, indices)), [self._linears[index] for index in indices]
+        name, layers = self.product(nodes)
         parts = linear_nodes(self.stream, self._weights, name, layers, self._value(nodes[0].inputs[0]))
         self._values.update(zip((node.outputs[0] for node in nodes), parts, strict=True))
 
@@ -104,7 +120,7 @@ class Lowering:
             return [graph.Gather(self._table(source, table), self._value(node.inputs[1]), **attributes)]
         if self.stream.batching != "rows" and (shape := self._trace.packed_view(node)):
             return [graph.reshaped(self._value(source), shape)]
-        read = self._value if node.op_type in MOVING or node.op_type == "Shape" else self._wide
+        read = self._value if node.op_type in MOVING or node.op_type == "Shape" else self.wide
         operands = [None if each is None else read(each) for each in node.inputs]
         return graph.node(node.op_type, *operands, outputs=len(node.outputs), **attributes)
 
@@ -125,10 +141,6 @@ class Lowering:
             else:
                 self._values[traced] = self._weights.exact(self.graph, str(traced.name), array)
         return self._values[traced]
-
-    def _wide(self, traced: Value | None) -> Value:
-        value = self._value(traced)
-        return self.graph.converted(value, "float32") if is_half(value) else value
 
 
 def _last_axis(traced: Value | None) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lensport_exporter import overrides
-from lensport_exporter.builder import CONTRIB, Value
+from lensport_exporter.builder import CONTRIB, GraphBuilder, Value
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.state import Stream
 
@@ -125,7 +125,7 @@ def _window_of(mask: _Mask, context: int) -> int | None:
 
 def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Value) -> Value:
     """The query, key, value and result are `[batch, heads, tokens, width]`. The cache is updated in place."""
-    names, widths = (f"key.{index:03d}", f"value.{index:03d}"), (layer.key_width, layer.value_width)
+    names, widths = _cache_names(index), (layer.key_width, layer.value_width)
     caches = [
         stream.state(name, ["batch", layer.key_heads, "length", width], stream.dtype)
         for name, width in zip(names, widths, strict=True)
@@ -135,6 +135,37 @@ def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Val
     for name, cache in zip(names, updated, strict=True):
         stream.update(name, cache)
     return result
+
+
+def last_weights_nodes(stream: Stream, index: int, layer: Attention, query: Value) -> Value:
+    """`[heads, length]`: the last token's attention weights, in a portable decoder that runs one sequence."""
+    graph, keys = stream.graph, stream.updated[_cache_names(index)[0]]
+    scores = _products(graph, layer, keys, graph.Mul(graph.Gather(query, -1, axis=2), layer.scale))
+    if layer.softcap:
+        scores = graph.Mul(graph.Tanh(graph.Div(scores, float(layer.softcap))), float(layer.softcap))
+    allowed = graph.Reshape(graph.Gather(_allowed(stream, layer, keys), -1, axis=2), [-1])
+    scores = graph.Where(allowed, scores, -np.inf)
+    if layer.sinks is None:
+        return graph.Softmax(scores)
+    sinks = np.array(layer.sinks, np.float32)[:, None]
+    return graph.Slice(graph.Softmax(graph.Concat(scores, sinks, axis=1)), [0], [-1], [1])
+
+
+def value_products_nodes(stream: Stream, index: int, layer: Attention, vectors: Value) -> Value:
+    """`[heads, length]`: each head's own one of `vectors` times its value at each position, in the same decoder."""
+    return _products(stream.graph, layer, stream.updated[_cache_names(index)[1]], vectors)
+
+
+def _products(graph: GraphBuilder, layer: Attention, cache: Value, vectors: Value) -> Value:
+    """`[heads, length]`, from a cache `[1, key heads, length, width]` and a vector of that width for each head."""
+    grouped = graph.Reshape(vectors, [1, layer.key_heads, layer.heads // layer.key_heads, -1])
+    # The cache is the first operand, since transposing it would copy it.
+    products = graph.MatMul(cache, graph.Transpose(grouped, perm=[0, 1, 3, 2]))
+    return graph.Reshape(graph.Transpose(products, perm=[0, 1, 3, 2]), [layer.heads, -1])
+
+
+def _cache_names(index: int) -> tuple[str, str]:
+    return f"key.{index:03d}", f"value.{index:03d}"
 
 
 def _portable_nodes(stream: Stream, layer: Attention, operands: list[Value], caches: list[Value]) -> list[Value]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lensport_exporter.builder import CONTRIB, Value
+from lensport_exporter.builder import CONTRIB, FLOAT, GraphBuilder, Value
 from lensport_exporter.layers.quantization import Blocks, Storage
 from lensport_exporter.layers.state import Stream
 from lensport_exporter.layers.weights import WeightStore
@@ -38,25 +38,56 @@ def as_linear(module: nn.Module) -> Linear | None:
 def linear_nodes(stream: Stream, weights: WeightStore, name: str, layers: list[Linear], x: Value) -> list[Value]:
     """Each layer's output, from one product. A bias is added in float32."""
     graph, widths = stream.graph, [len(layer.weight) for layer in layers]
-    inputs, outputs, x = layers[0].weight.shape[1], sum(widths), graph.converted(x, stream.dtype)
+    x, stored = graph.converted(x, stream.dtype), _stored(graph, weights, name, layers)
+    if (blocks := layers[0].blocks(weights.storage)) is None:
+        product = graph.MatMul(x, graph.converted(stored[0], stream.dtype))
+    else:
+        packed, scales = stored
+        sizes = {"K": layers[0].weight.shape[1], "N": sum(widths), "bits": blocks.bits, "block_size": blocks.size}
+        operands = (x, packed, graph.converted(scales, stream.dtype))
+        product = graph.MatMulNBits(*operands, domain=CONTRIB, accuracy_level=stream.accuracy_level(blocks), **sizes)
+    if (bias := bias_node(graph, weights, name, layers)) is not None:
+        product = graph.Add(graph.converted(product, "float32"), bias)
+    return graph.node("Split", product, widths, outputs=len(layers), axis=-1) if len(layers) > 1 else [product]
+
+
+def bias_node(graph: GraphBuilder, weights: WeightStore, name: str, layers: list[Linear]) -> Value | None:
+    """The layers' biases, one after another, or None if no layer has one."""
+    if all(layer.bias is None for layer in layers):
+        return None
+    biases = [torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
+    return weights.exact(graph, f"{name}.bias", torch.cat(biases).float().numpy())
+
+
+def matrix_nodes(graph: GraphBuilder, weights: WeightStore, name: str, layer: Linear) -> Value:
+    """`[in, out]`: the layer's stored matrix in float32.
+
+    It is widened apart from the layer's own product, since a copy that both read would be kept from one to the other.
+    """
+    stored = _stored(graph, weights, name, [layer])
+    if (blocks := layer.blocks(weights.storage)) is None:
+        return stored[0] if weights.dtype == "float32" else graph.Cast(stored[0], to=FLOAT)
+    integers, scales = (graph.Cast(each, to=FLOAT) for each in stored)
+    if blocks.bits == 4:
+        octets = graph.Unsqueeze(integers, [3])
+        high = graph.Floor(graph.Div(octets, 16.0))
+        pairs = graph.Concat(graph.Sub(octets, graph.Mul(high, 16.0)), high, axis=3)
+        integers = graph.Reshape(pairs, [0, 0, -1])
+    scaled = graph.Mul(graph.Sub(integers, float(2 ** (blocks.bits - 1))), graph.Unsqueeze(scales, [2]))
+    return graph.Transpose(graph.Reshape(scaled, [0, -1]))
+
+
+def _stored(graph: GraphBuilder, weights: WeightStore, name: str, layers: list[Linear]) -> list[Value]:
+    """The layers' joined matrix `[in, out]`, or its integers `[out, blocks, bytes]` and scales `[out, blocks]`."""
+    inputs, outputs = layers[0].weight.shape[1], sum(len(layer.weight) for layer in layers)
 
     def joined() -> Tensor:
         return torch.cat([as_held(layer.weight) for layer in layers])
 
     if (blocks := layers[0].blocks(weights.storage)) is None:
-        matrix = weights.matrix(graph, name, (inputs, outputs), lambda: joined().T)
-        product = graph.MatMul(x, graph.converted(matrix, stream.dtype))
-    else:
-        shape = (outputs, inputs // blocks.size)
-        packed = weights.integers(
-            graph, name, (*shape, blocks.size * blocks.bits // 8), lambda: blocks.packed(joined())
-        )
-        scales = weights.matrix(graph, f"{name}.scales", shape, lambda: blocks.scales(joined()))
-        sizes = {"K": inputs, "N": outputs, "bits": blocks.bits, "block_size": blocks.size}
-        operands = (x, packed, graph.converted(scales, stream.dtype))
-        product = graph.MatMulNBits(*operands, domain=CONTRIB, accuracy_level=stream.accuracy_level(blocks), **sizes)
-    if any(layer.bias is not None for layer in layers):
-        biases = [torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
-        bias = weights.exact(graph, f"{name}.bias", torch.cat(biases).float().numpy())
-        product = graph.Add(graph.converted(product, "float32"), bias)
-    return graph.node("Split", product, widths, outputs=len(layers), axis=-1) if len(layers) > 1 else [product]
+        return [weights.matrix(graph, name, (inputs, outputs), lambda: joined().T)]
+    shape = (outputs, inputs // blocks.size)
+    return [
+        weights.integers(graph, name, (*shape, blocks.size * blocks.bits // 8), lambda: blocks.packed(joined())),
+        weights.matrix(graph, f"{name}.scales", shape, lambda: blocks.scales(joined())),
+    ]

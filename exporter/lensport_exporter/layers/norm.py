@@ -61,6 +61,12 @@ def norm_node(graph: GraphBuilder, x: Value, norm: Norm) -> Value:
     return graph.Add(normed, *bias) if bias else normed
 
 
+def scale_nodes(graph: GraphBuilder, x: Value, norm: Norm) -> Value:
+    """What an RMS norm multiplies each element of `x` by."""
+    mean_square = graph.ReduceMean(graph.Mul(x, x), [-1])
+    return graph.Div(norm.gain.numpy(), graph.Sqrt(graph.Add(mean_square, norm.eps)))
+
+
 def norm_pullback(norm: Norm, x: Tensor, *, constant_scale: bool = False) -> Callable[[Tensor], Tensor]:
     """With `constant_scale`, the R-lens's rule: no gradient goes through the division by the root mean square."""
     exact = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()

@@ -25,6 +25,7 @@ class Stream:
         self.token_ids = graph.input("token_ids", INT64, self.axes)
         self.positions = graph.input("positions", INT64, self.axes)
         self.states: list[State] = []
+        self.updated: dict[str, Value] = {}
         self.masks: dict[int | None, Value] = {}
 
     def state(self, name: str, shape: Sequence[int | str], dtype: Precision) -> Value:
@@ -33,6 +34,7 @@ class Stream:
 
     def update(self, name: str, value: Value) -> None:
         state = next(state for state in self.states if state.input == name)
+        self.updated[name] = value
         self.graph.output(state.output, value, KINDS[state.dtype], state.shape)
 
     def accuracy_level(self, blocks: Blocks) -> int:

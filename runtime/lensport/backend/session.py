@@ -52,11 +52,13 @@ class Call:
         """Run the graph, with ONNX Runtime's `RunOptions` if they are given."""
         self._session.run_with_iobinding(self._binding, options)
 
-    def fetch(self, names: Sequence[str], buffers: Mapping[str, Buffer] = {}) -> list[NDArray[Any]]:
+    def fetch(
+        self, names: Sequence[str], buffers: Mapping[str, Buffer] = {}, options: Any = None
+    ) -> list[NDArray[Any]]:
         """Run the graph, and return the outputs in `names` as arrays. Other outputs are written to `buffers`."""
         for name in names:
             self._binding.bind_output(name)
-        self.bind({}, buffers).run()
+        self.bind({}, buffers).run(options)
         return [value.numpy() for value in self._binding.get_outputs()[: len(names)]]
 
 

@@ -11,7 +11,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from lensport.bundle import fingerprints, layout
-from lensport.bundle.final_norm import FinalNorm, final_norm_in
+from lensport.bundle.final_norm import FinalNorm, LogitFinish, final_norm_in, logit_finish_in
 from lensport.bundle.held import HeldFiles
 from lensport.bundle.lenses import BundleLens, listed_lenses
 from lensport.bundle.tensors import TensorFile
@@ -60,7 +60,11 @@ class Bundle:
 
     @cached_property
     def final_norm(self) -> FinalNorm:
-        return final_norm_in(self._bytes(layout.READOUT))
+        return final_norm_in(self.read(layout.READOUT))
+
+    @cached_property
+    def logit_finish(self) -> LogitFinish:
+        return logit_finish_in(self.read(layout.READOUT))
 
     @cached_property
     def decoder_weights(self) -> list[TensorFile]:
@@ -89,18 +93,19 @@ class Bundle:
         """Say whether the manifest lists a file of this name."""
         return name in self.manifest.lensport.files
 
-    def _text(self, name: str) -> str:
-        return self._bytes(name).decode()
-
-    def _bytes(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
         """Read a file through the handle that was hashed, and check that it still has that hash."""
         if (file := self.held.files.get(name)) is None:
             return (self.folder / name).read_bytes()
-        file.seek(0)
-        data = file.read()
+        with self.held.reading:
+            file.seek(0)
+            data = file.read()
         if fingerprints.of_bytes(data) != self.manifest.lensport.files[name].fingerprint:
             raise BadBundle(f"the bundle's {name} was rewritten while it was open; restart, to check it again")
         return data
+
+    def _text(self, name: str) -> str:
+        return self.read(name).decode()
 
     def _tensors(self, name: str) -> TensorFile:
         return TensorFile(self.folder / name, self.held.files.get(name))
@@ -171,6 +176,8 @@ def _checked_files(folder: Path, manifest: Manifest) -> HeldFiles:
         required.append(layout.PROJECTION)
     if layout.SCREEN in files:
         required.append(layout.SCREEN_WEIGHTS)
+    if manifest.lensport.attribution is not None:
+        required.append(layout.ATTRIBUTION)
     for name in required:
         if name not in files:
             raise BadBundle(f"{folder / layout.MANIFEST} does not list {name}")

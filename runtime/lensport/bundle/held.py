@@ -5,6 +5,7 @@ noticed.
 """
 
 import os
+import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -22,6 +23,8 @@ class HeldFiles:
         stack = ExitStack()
         weakref.finalize(self, stack.close)
         self._folder = folder
+        # A file has one position, so only one thread may read at a time.
+        self.reading = threading.Lock()
         self.files: dict[str, BinaryIO] = {name: stack.enter_context((folder / name).open("rb")) for name in names}
         self._stats = {name: os.fstat(file.fileno()) for name, file in self.files.items()}
         self._mapped = [name for name in self.files if name.endswith(".safetensors") and name != layout.GOLDEN_TENSORS]

@@ -10,6 +10,7 @@ NORMALIZING_SCREEN = "screen-normalizing.onnx"
 RESIZE = "resize.onnx"
 SCORES = "scores.onnx"
 PROJECTION = "projection.onnx"
+ATTRIBUTION = "attribution.onnx"
 HALF_READOUT = HALF_SCREEN, HALF_PRECISE, SAMPLER = "half-screen.onnx", "half-precise.onnx", "sampler.onnx"
 WEBGPU_DECODERS = WEBGPU_PLAIN, WEBGPU_EDITING = "webgpu-plain.onnx", "webgpu-editing.onnx"
 WEBGPU_READOUT = "webgpu-readout.onnx"
@@ -36,6 +37,7 @@ REQUIRED = (DECODER, READOUT, RESIZE, DECODER_WEIGHTS, EMBEDDINGS, TRANSPORTS, T
 EXPERTS_PREFIX = "experts."
 EMBEDDING_KEY = "embedding"
 UNEMBEDDING_MEAN_KEY = "unembedding.mean"
+UNEMBEDDING_BIAS_KEY = "unembedding.bias"
 TARGET_MEAN_KEY = "mean.target"
 
 # This many tokens share one scale in the screen. The number is part of the bundle format.

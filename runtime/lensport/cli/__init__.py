@@ -16,6 +16,7 @@ from lensport.cli.checks import check, verify
 from lensport.cli.compare import compare
 from lensport.cli.decompose import decompose
 from lensport.cli.evaluate import evaluate
+from lensport.cli.explain import explain
 from lensport.cli.scan import ScanCommand, scan
 from lensport.cli.serve import serve
 from lensport.cli.trace import trace
@@ -40,7 +41,7 @@ def create_cli() -> typer.Typer:
     cli.command()(trace)
     cli.command(cls=ScanCommand)(scan)
     cli.command("eval")(evaluate)
-    for command in (audit, workspace, compare, decompose, inspect, push, verify, check):
+    for command in (audit, workspace, compare, decompose, explain, inspect, push, verify, check):
         cli.command()(command)
     return cli
 

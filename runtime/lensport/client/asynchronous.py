@@ -22,6 +22,7 @@ from lensport.client.grid import Grid
 from lensport.client.lens import Lens
 from lensport.client.many import activations_of, grids_of
 from lensport.client.patching_map import PatchingMap
+from lensport_schemas.attribution import Attribution
 from lensport_schemas.messages import Decomposition, PromptToken, TopToken
 
 T = TypeVar("T")
@@ -207,6 +208,15 @@ class AsyncLens(_Awaitable[Lens]):
             **fields: `site`, and the other arguments of `Lens.decompose`.
         """
         return await _on_thread(lambda: self._opened().decompose(prompt, **fields))
+
+    async def attribute(self, prompt: str | None = None, **fields: Any) -> Attribution:
+        """Split a lens's logit into what each layer, head and source token adds.
+
+        Args:
+            prompt: A text. Leave it out to give `chat` or `input_token_ids`.
+            **fields: `site`, `token_id`, and the other arguments of `Lens.attribute`.
+        """
+        return await _on_thread(lambda: self._opened().attribute(prompt, **fields))
 
     async def trace(self, *args: Any, **fields: Any) -> PatchingMap:
         """Compute a patching map on a thread.

@@ -34,6 +34,7 @@ from lensport.client.many import activations_of, grids_of
 from lensport.client.patching_map import PatchingMap
 from lensport.client.remote import Remote
 from lensport.errors import InvalidRequest, brief
+from lensport_schemas.attribution import Attribution, Head
 from lensport_schemas.messages import Decomposition, PromptToken, TopToken
 from lensport_schemas.requests import MODES, Mode
 
@@ -246,6 +247,41 @@ class Lens:
             The `tokens` with their weights, and the `share` of the residual's squared length that lies in their span.
         """
         found = self._connection.decompose(self._body(prompt=prompt, site=site, position=position, k=k, **fields))
+        warn_of_ignored(found.ignored)
+        return found
+
+    def attribute(
+        self,
+        prompt: str | None = None,
+        *,
+        site: Site,
+        token_id: TokenLike,
+        position: int = -1,
+        mode: Mode = "jacobian",
+        read_heads: Sequence[Head | tuple[int, int]] = (),
+        top_heads: int = 0,
+        top_k: int = 8,
+        **fields: Any,
+    ) -> Attribution:
+        """Split a lens's logit into what each layer, head and source token adds.
+
+        Args:
+            prompt: A text. Leave it out to give `chat` or `input_token_ids`.
+            site: The site that is read.
+            token_id: The token whose logit is explained: its id, or its exact text or bytes.
+            position: The position that is read. A negative one counts from the end.
+            mode: `"jacobian"` for the bundle's lens, or `"logit"` for the logit lens.
+            read_heads: Heads whose outputs are read through the lens, each as `(block, head)`.
+            top_heads: How many further heads to read: those with the largest values, of either sign.
+            top_k: How many top tokens each head's reading has.
+            **fields: `chat` with its options, `input_token_ids`, `lens` and `cache_salt`, as for `analyze`.
+
+        Returns:
+            The `logit`, the `parts` that add up to it before any soft cap, and the `head_readings`.
+        """
+        heads = [Head(*each) if isinstance(each, tuple | list) and len(each) == 2 else each for each in read_heads]
+        fields |= {"position": position, "mode": mode, "read_heads": heads, "top_heads": top_heads, "top_k": top_k}
+        found = self._connection.attribute(self._body(prompt=prompt, site=site, token_id=token_id, **fields))
         warn_of_ignored(found.ignored)
         return found
 

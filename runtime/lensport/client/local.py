@@ -18,11 +18,13 @@ from lensport.client.answers import StreamMessage
 from lensport.client.ranks import RanksAndScores
 from lensport.outputs.numbers import report, rounded_scores
 from lensport.outputs.typed import MessageBuilder
+from lensport.service.attribution import AttributionService
 from lensport.service.body import parse_body
 from lensport.service.limits import NO_LIMITS
 from lensport.service.requests import PreparedRequest
 from lensport.service.service import Service
 from lensport.service.vectors import Vectors, VectorService
+from lensport_schemas.attribution import Attribution
 from lensport_schemas.messages import Decomposition, Direction, Tokenized
 
 _STEPS_IN_FLIGHT = 8
@@ -37,6 +39,7 @@ class Local:
         self.concurrency = service.backend.cache_size.slots
         self.tokens_in_flight = _STEPS_IN_FLIGHT * service.backend.step_sizes.tokens
         self._vectors = VectorService(service)
+        self._attributions = AttributionService(service)
         self._builder = MessageBuilder(service.bundle.prompter.vocabulary)
 
     def manifest(self) -> dict[str, Any]:
@@ -84,6 +87,9 @@ class Local:
 
     def decompose(self, body: bytes) -> Decomposition:
         return self._vectors.decomposition(self._vectors.prepare_decomposition(parse_body(body, NO_LIMITS)))
+
+    def attribute(self, body: bytes) -> Attribution:
+        return self._attributions.attribution(self._attributions.prepare(parse_body(body, NO_LIMITS)))
 
     def direction(self, body: bytes) -> Direction:
         return self._vectors.direction(parse_body(body, NO_LIMITS))

@@ -15,6 +15,7 @@ from lensport.errors import LensportError, Unreachable, first_line
 from lensport.outputs.tensors import decode_vectors
 from lensport.service.vectors import Vectors
 from lensport_schemas import routes
+from lensport_schemas.attribution import Attribution
 from lensport_schemas.messages import Decomposition, Direction, Meta, Token, Tokenized
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
@@ -38,8 +39,12 @@ class Remote:
         method, headers = ("GET", {}) if body is None else ("POST", {"Content-Type": "application/json"})
         if self._client.is_closed:
             raise LensportError("this lens was closed")
+        # An attribution sends nothing until it is whole, which for a long input can take many minutes.
+        timeout = httpx2.Timeout(None, connect=10) if path == routes.ATTRIBUTE else self._client.timeout
         try:
-            with self._client.stream(method, self.url + path, content=body, headers=headers) as response:
+            with self._client.stream(
+                method, self.url + path, content=body, headers=headers, timeout=timeout
+            ) as response:
                 yield response
         except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
             # Its text would quote a bad header, and so the token.
@@ -105,6 +110,10 @@ class Remote:
 
     def decompose(self, body: bytes) -> Decomposition:
         found: Decomposition = self.json(routes.DECOMPOSE, body, Decomposition)
+        return found
+
+    def attribute(self, body: bytes) -> Attribution:
+        found: Attribution = self.json(routes.ATTRIBUTE, body, Attribution)
         return found
 
     def direction(self, body: bytes) -> Direction:

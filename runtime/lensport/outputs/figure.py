@@ -6,7 +6,7 @@ from html import escape
 
 from lensport.errors import InvalidRequest, brief
 from lensport.terminal import printable
-from lensport_schemas.messages import Atom, Meta, PromptToken, Result, Token, TopToken
+from lensport_schemas.messages import Atom, Meta, NamedToken, PromptToken, Result, Token, TopToken
 from lensport_schemas.requests import Mode
 
 _ROW, _TOP, _LABEL, _CHARACTER, _LONGEST_TEXT = 20, 64, 130, 7, 12
@@ -45,7 +45,7 @@ def figure(meta: Meta, tokens: list[Token], *, mode: Mode | None, pin: int | Non
     return "\n".join([*parts, "</svg>\n"])
 
 
-def visible(token: Token | PromptToken | TopToken | Atom) -> str:
+def visible(token: Token | PromptToken | NamedToken | TopToken | Atom) -> str:
     """Spaces, newlines and stray bytes made visible, and control characters made harmless."""
     exact = token.bytes_base64
     text = token.text if exact is None else base64.b64decode(exact).decode(errors="backslashreplace")

@@ -52,6 +52,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         self.add_route(routes.TRANSCRIPT, analyze, suffix="transcript")
         self.add_route(routes.ACTIVATIONS, vectors, suffix="activations")
         self.add_route(routes.DECOMPOSE, vectors, suffix="decompose")
+        self.add_route(routes.ATTRIBUTE, vectors, suffix="attribute")
         self.add_route(routes.DIRECTION, vectors, suffix="direction")
         self.add_route("/openapi.json", status, suffix="openapi")
         self.add_route("/metrics", metrics)

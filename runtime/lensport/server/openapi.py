@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from lensport_schemas.attribution import AttributeRequest, Attribution
 from lensport_schemas.manifest import Manifest
 from lensport_schemas.messages import (
     PROTOCOL,
@@ -26,7 +27,17 @@ from lensport_schemas.requests import (
     TokenizeRequest,
     TranscriptRequest,
 )
-from lensport_schemas.routes import ACTIVATIONS, ANALYZE, DECOMPOSE, DIRECTION, HEALTH, MANIFEST, TOKENIZE, TRANSCRIPT
+from lensport_schemas.routes import (
+    ACTIVATIONS,
+    ANALYZE,
+    ATTRIBUTE,
+    DECOMPOSE,
+    DIRECTION,
+    HEALTH,
+    MANIFEST,
+    TOKENIZE,
+    TRANSCRIPT,
+)
 
 _REFUSALS = {
     "400": "A bad request.",
@@ -40,10 +51,11 @@ _REFUSALS = {
 def openapi_document() -> dict[str, Any]:
     types: list[Any] = [Health, Manifest, Message, Error, AnalyzeRequest, TokenizeRequest, Input, Tokenized]
     types += [ActivationsRequest, DecomposeRequest, Decomposition, DirectionRequest, Direction]
+    types += [AttributeRequest, Attribution]
     types += [TranscriptRequest, PlainTranscript]
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     health, manifest, message, error, request, text, given, tokens, *vectors, saved, plain = schemas
-    activations, decompose, decomposition, token, direction = vectors
+    activations, decompose, decomposition, token, direction, attribute, attribution = vectors
     refusals = {status: _content(why, error, "application/x-ndjson") for status, why in _REFUSALS.items()}
 
     def post(summary: str, body: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +83,7 @@ def openapi_document() -> dict[str, Any]:
                 "Get residuals and projections.", activations, _content("safetensors.", {}, "application/octet-stream")
             ),
             DECOMPOSE: post("Write a residual as a few tokens.", decompose, _content("The tokens.", decomposition)),
+            ATTRIBUTE: post("Split a logit into parts.", attribute, _content("The parts.", attribution)),
             DIRECTION: post("Get a token's direction.", token, _content("At unit length.", direction)),
             "/metrics": _get(
                 "Get the server's metrics.",

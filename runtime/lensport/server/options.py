@@ -39,6 +39,7 @@ _HELP = {
     "max_term_length": "Characters in one of them.",
     "max_passage_tokens": "Tokens in all the passages of a request's concepts.",
     "max_atoms": "Largest k of a decomposition.",
+    "max_head_readings": "Heads that one attribution reads through the lens.",
     "max_activation_bytes": "Size of the activations in one answer.",
     "stall_timeout": "Seconds before a stalled reader is dropped.",
     "heartbeat": "Seconds of silence before a blank line.",

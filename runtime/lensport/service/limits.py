@@ -7,7 +7,7 @@ from lensport.errors import InvalidRequest, LensportError
 
 _MAY_BE_ZERO = (
     *("max_pins", "max_interventions", "max_vectors", "max_probes", "max_atoms", "max_activation_bytes"),
-    *("max_concepts", "max_terms", "max_passage_tokens"),
+    *("max_concepts", "max_terms", "max_passage_tokens", "max_head_readings"),
 )
 
 
@@ -29,6 +29,7 @@ class Limits:
     max_term_length: int = 64
     max_passage_tokens: int = 16384
     max_atoms: int = 64
+    max_head_readings: int = 64
     max_activation_bytes: int = 64 * 2**20
 
     def __post_init__(self) -> None:
