@@ -1,4 +1,4 @@
-"""A bundle in this process, answering with the very messages that a server would send."""
+"""Answer a `Lens`'s requests from a bundle in this process, with the very messages that a server would send."""
 
 import dataclasses
 import json
@@ -27,11 +27,22 @@ from lensport.service.vectors import Vectors, VectorService
 from lensport_schemas.attribution import Attribution
 from lensport_schemas.messages import Decomposition, Direction, Tokenized
 
+# A few steps' worth of tokens keep every step full, and more would only take up the cache's memory.
 _STEPS_IN_FLIGHT = 8
 
 
 class Local:
-    """`concurrency` requests at once keep its batches full, and so do `tokens_in_flight` tokens."""
+    """A connection to a bundle in this process. It has the same methods as `Remote`.
+
+    A method that takes a `body` takes the JSON of the route of the same name. It goes through the server's own checks,
+    but is held to none of a server's limits.
+
+    Attributes:
+        service: The bundle with its running engine.
+        close: Stops the engine. That also happens when this connection is dropped.
+        concurrency: How many requests at once keep the engine's steps full.
+        tokens_in_flight: How many tokens at once do the same.
+    """
 
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -51,12 +62,17 @@ class Local:
         return self._builder.tokenized(self.service.checker.tokenize(parse_body(body, NO_LIMITS)))
 
     def messages(self, body: bytes) -> Generator[StreamMessage, None, None]:
+        """Run a request to analyze, and yield its messages. Closing the generator stops the request."""
         prepared = self._prepare(body)
         with closing(self.service.events(prepared, self.service.submit(prepared))) as events:
             yield from self._builder.stream(prepared, events)
 
     def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> RanksAndScores:
-        """Straight from the engine's arrays. The request asks for log-probabilities, and generates nothing."""
+        """Run a request for a scan, and take its pins' ranks and its scores straight from the engine's arrays.
+
+        The request must ask for log-probabilities, and generate nothing. `pin_groups` has a label for each pin, and the
+        engine ranks only the best pin with each label.
+        """
         prepared = self.service.prepare(request)
         asked = dataclasses.replace(prepared.request, top_k=0, pin_groups=pin_groups)
         outputs = list(self.service.run(dataclasses.replace(prepared, request=asked)))
@@ -77,6 +93,7 @@ class Local:
         return RanksAndScores(self.digest(), by_cell(reported.ranks), by_cell(reported.logprobs), scores)
 
     def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
+        """Tokenize a record's prompt or chat, given as plain JSON values."""
         return self._builder.tokenized(self.service.checker.tokenize(fields))
 
     def digest(self) -> str | None:

@@ -1,4 +1,4 @@
-"""A `blah-lens-http/1` server, over HTTP."""
+"""Send a `Lens`'s requests to a `blah-lens-http/1` server, over HTTP."""
 
 import json
 from collections.abc import Generator, Iterator
@@ -20,27 +20,35 @@ from lensport_schemas.messages import Decomposition, Direction, Meta, Token, Tok
 
 # A server sends a blank line after 10 s of silence, so this much means that it is gone.
 _SILENCE_SECONDS = 120
+_CONNECT_SECONDS = 10
 
 
 class Remote:
-    # What a server runs at once by default.
+    """A connection to a server. It has the same methods as `Local`.
+
+    A method that takes a `body` posts it to the route of the same name. Every failure is raised as a `LensportError`.
+    """
+
+    # A server runs this many requests at once by default.
     concurrency = 8
-    # Enough to fill the steps of a server with a GPU.
+    # This is enough to fill the steps of a server with a GPU.
     tokens_in_flight = 16384
 
     def __init__(self, url: str, token: str | None) -> None:
         self.url = url.rstrip("/")
         headers = {b"Authorization": f"Bearer {token.strip()}".encode()} if token else {}
-        self._client = httpx2.Client(headers=headers, timeout=httpx2.Timeout(_SILENCE_SECONDS, connect=10))
+        self._client = httpx2.Client(
+            headers=headers, timeout=httpx2.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS)
+        )
 
     @contextmanager
     def request(self, path: str, body: bytes | None = None) -> Iterator[httpx2.Response]:
-        """A GET, or with a body a POST, whose answer is read as it arrives."""
+        """Make a GET, or with a body a POST, and give the response before its body has arrived."""
         method, headers = ("GET", {}) if body is None else ("POST", {"Content-Type": "application/json"})
         if self._client.is_closed:
             raise LensportError("this lens was closed")
         # An attribution sends nothing until it is whole, which for a long input can take many minutes.
-        timeout = httpx2.Timeout(None, connect=10) if path == routes.ATTRIBUTE else self._client.timeout
+        timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS) if path == routes.ATTRIBUTE else self._client.timeout
         try:
             with self._client.stream(
                 method, self.url + path, content=body, headers=headers, timeout=timeout
@@ -54,6 +62,7 @@ class Remote:
             raise Unreachable(f"no answer from {self.url}: {first_line(error)}") from error
 
     def json(self, path: str, body: bytes | None = None, kind: Any = dict) -> Any:
+        """Make a request, and decode its answer as the type `kind`."""
         with self.request(path, body) as response:
             self._require_ok(response)
             try:
@@ -71,21 +80,24 @@ class Remote:
         return found
 
     def messages(self, body: bytes) -> Generator[StreamMessage, None, None]:
+        """Send a request to analyze, and yield its messages. Closing the generator hangs up, which stops it."""
         with self.request(routes.ANALYZE, body) as response:
             self._require_ok(response)
             yield from decode_lines(split_lines(response))
 
     def tokenize_input(self, fields: dict[str, Any]) -> Tokenized:
+        """Tokenize a record's prompt or chat, given as plain JSON values."""
         return self.tokenize(json.dumps(fields).encode())
 
     def digest(self) -> str | None:
-        """That of the bundle which the server has now."""
+        """Ask for the digest of the bundle that the server has now, which a restart may have changed."""
         digest: str | None = (self.manifest().get("lensport", {}).get("serving") or {}).get("digest")
         return digest
 
     def ranks(self, request: dict[str, Any], pin_groups: tuple[int, ...]) -> RanksAndScores:
-        """The protocol has no groups, so every pin is ranked."""
-        digest, ranks, logprobs, scores = None, [], [], []
+        """Run a request for a scan, and gather its arrays. The protocol has no groups, so every pin is ranked."""
+        digest = None
+        ranks, logprobs, scores = [], [], []
         for message in self.messages(json.dumps(request).encode()):
             if isinstance(message, Meta):
                 digest = message.bundle_digest
@@ -93,7 +105,8 @@ class Remote:
                 pins = [pin for result in message.results for pin in result.pinned or []]
                 ranks += [pin.rank for pin in pins]
                 logprobs += [pin.logprob for pin in pins]
-                scores += [np.array([site.scores for site in message.concepts], np.float64)] if message.concepts else []
+                if message.concepts:
+                    scores.append(np.array([site.scores for site in message.concepts], np.float64))
         shape = [len(request[key]) for key in ("read_positions", "sites", "modes", "pinned_token_ids")]
         return RanksAndScores(
             digest, np.reshape(ranks, shape), np.array(logprobs, np.float64).reshape(shape), np.array(scores)
@@ -129,7 +142,10 @@ class Remote:
 
 
 def split_lines(response: httpx2.Response) -> Iterator[bytes]:
-    """At newlines only, since `iter_lines` would split at U+2028 too. Heartbeats are dropped."""
+    """Yield a response's lines, without the blank ones that are heartbeats.
+
+    This splits only at newlines. The library's `iter_lines` also splits at U+2028, which a token's text may hold.
+    """
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

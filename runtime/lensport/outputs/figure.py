@@ -1,4 +1,4 @@
-"""A result as an SVG figure: a row for each position that was read, and a column for each site."""
+"""Draw a result as an SVG figure, with a row for each position that was read and a column for each site."""
 
 import base64
 import math
@@ -9,14 +9,24 @@ from lensport.terminal import printable
 from lensport_schemas.messages import Atom, Meta, NamedToken, PromptToken, Result, Token, TopToken
 from lensport_schemas.requests import Mode
 
-_ROW, _TOP, _LABEL, _CHARACTER, _LONGEST_TEXT = 20, 64, 130, 7, 12
-# From weak to strong, each with a text colour that reads on it.
+# These are in pixels: a row's height, the room for the headings and for a row's label, and a character's width.
+_ROW = 20
+_TOP = 64
+_LABEL = 130
+_CHARACTER = 7
+# A token with more characters than this is cut short.
+_LONGEST_TEXT = 12
+# The shades go from weak to strong. Each has a fill, and a colour of text that can be read on it.
 _SHADES = (("#ffffff", "#111"), ("#dbe9f6", "#111"), ("#a6cde4", "#111"), ("#2b6fb0", "#fff"), ("#0b3a73", "#fff"))
-_PROBABILITIES, _RANKS = (0.1, 0.3, 0.6, 0.9), (1000, 100, 10, 1)
+# A cell gets one shade stronger for each of these that it reaches.
+_PROBABILITIES = (0.1, 0.3, 0.6, 0.9)
+_RANKS = (1000, 100, 10, 1)
 
 
 def figure(meta: Meta, tokens: list[Token], *, mode: Mode | None, pin: int | None, title: str | None) -> str:
-    mode, read = mode or meta.modes[0], [token for token in tokens if token.results]
+    """Draw each cell's top token, or the rank of the pin with the number `pin`. `Grid.svg` has the details."""
+    mode = mode or meta.modes[0]
+    read = [token for token in tokens if token.results]
     if mode not in meta.modes or not read:
         raise InvalidRequest(f"this result has no readouts in the mode {brief(mode)}")
     rows = [[_cell(result, pin) for result in token.results if result.mode == mode] for token in read]
@@ -46,7 +56,7 @@ def figure(meta: Meta, tokens: list[Token], *, mode: Mode | None, pin: int | Non
 
 
 def visible(token: Token | PromptToken | NamedToken | TopToken | Atom) -> str:
-    """Spaces, newlines and stray bytes made visible, and control characters made harmless."""
+    """Spell a token with its spaces, newlines and stray bytes made visible, and control characters made harmless."""
     exact = token.bytes_base64
     text = token.text if exact is None else base64.b64decode(exact).decode(errors="backslashreplace")
     return printable(text.replace(" ", "·"))
@@ -63,15 +73,18 @@ def block_label(site: str) -> str:
 
 
 def probability_shade(result: Result) -> int:
+    """Choose a shade, from 0 to 4, by the top token's probability. Without log-probabilities it is 0."""
     logprob = result.top[0].logprob if result.top else None
     return 0 if logprob is None else sum(math.exp(min(0, logprob)) >= step for step in _PROBABILITIES)
 
 
 def rank_shade(rank: int) -> int:
+    """Choose a shade, from 0 to 4, by a pin's rank."""
     return sum(rank <= step for step in _RANKS)
 
 
 def _cell(result: Result, pin: int | None) -> tuple[str, int]:
+    """Give a cell's text and its shade."""
     if pin is None:
         return _short(visible(result.top[0])) if result.top else "", probability_shade(result)
     if not 0 <= pin < len(result.pinned or []) or result.pinned is None:
