@@ -200,12 +200,12 @@ class Engine:
                 self._fail(sequence, outcome)
             return
         self.scheduler.update(chunk, outcome)
+        job.cached_tokens = sequence.cached_tokens
         for output in outcome.outputs:
             self.positions += len(output.token_ids)
             job.put(output)
         if sequence.status is Status.FINISHED and sequence.finish_reason:
             self.cached_tokens += sequence.cached_tokens
-            job.cached_tokens = sequence.cached_tokens
             self._jobs.pop(sequence).end(sequence.finish_reason)
 
     def _recover(self, batch: list[Chunk], error: Exception) -> None:

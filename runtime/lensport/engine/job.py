@@ -16,7 +16,10 @@ _PAUSES_TO_STALL = 4
 
 
 class Job:
-    """The engine puts and the reader takes. While the queue is full, the engine passes the job over."""
+    """The engine puts and the reader takes. While the queue is full, the engine passes the job over.
+
+    The engine calls `wake_reader` after each change. A reader of several jobs sets it, so as to wait for any of them.
+    """
 
     def __init__(
         self, request: EngineRequest, reader_left: Callable[[], bool], wake_engine: Callable[[], None]
@@ -25,6 +28,7 @@ class Job:
         self.finish_reason: FinishReason | None = None
         self.positions = 0
         self.cached_tokens = 0
+        self.wake_reader: Callable[[], None] = lambda: None
         self._reader_left, self._wake_engine = reader_left, wake_engine
         self._last_progress = time.monotonic()
         self._longest_pause = 0.0
@@ -83,6 +87,7 @@ class Job:
             self.positions += len(chunk.token_ids)
             self._queued_bytes += chunk.nbytes
             self._changed.notify()
+        self.wake_reader()
 
     def end(self, outcome: FinishReason | LensportError, *, at_once: bool = False) -> None:
         """The first outcome stands. `at_once` drops whatever the reader has not yet taken."""
@@ -96,6 +101,7 @@ class Job:
             else:
                 self.finish_reason = outcome
             self._changed.notify()
+        self.wake_reader()
 
     def cancel(self) -> None:
         self._cancelled = True

@@ -11,6 +11,7 @@ from lensport.backend.activations import Column
 from lensport.backend.buffers import Floats, Ints
 from lensport.backend.decoders.decoder import Edit
 from lensport.backend.readouts.readout import Reading
+from lensport.engine.logprobs import LogprobsRequest, TokenLogprobs
 from lensport.engine.scoring import Scorer
 from lensport.engine.slots import CacheKey
 from lensport_schemas.requests import MODES, Mode
@@ -49,6 +50,7 @@ class EngineRequest:
     cache_salt: str | None = None
     turn_end: int | None = None
     scorer: Scorer | None = None  # of concepts, at the positions that are read
+    token_logprobs: LogprobsRequest | None = None
 
     @property
     def slots(self) -> int:
@@ -98,9 +100,10 @@ class RequestOutput:
     activations: Floats | None = None  # [read, columns, width]
     probes: NDArray[np.float64] | None = None  # [read, probe sites, probes]
     scores: Floats | None = None  # [read, concept sites, concepts], NaN where a concept is not scored
+    token_logprobs: TokenLogprobs | None = None  # of the tokens that these positions predict
 
     @property
     def nbytes(self) -> int:
-        parts = (self.reading, self.activations, self.probes, self.scores)
+        parts = (self.reading, self.activations, self.probes, self.scores, self.token_logprobs)
         arrays = sum(part.nbytes for part in parts if part is not None)
         return _BYTES_A_POSITION * len(self.token_ids) + arrays

@@ -15,6 +15,7 @@ from lensport.backend.projection import ProjectionRequest
 from lensport.backend.readouts.readout import Query, Reading
 from lensport.backend.sampling import SamplingParams
 from lensport.bundle.folder import Bundle
+from lensport.engine.logprobs import TokenLogprobs, logprobs_of, queries_for
 from lensport.engine.request import FinishReason, RequestOutput
 from lensport.engine.scoring import HostResiduals
 from lensport.engine.sequence import Chunk, ChunkResult, Sequence
@@ -39,6 +40,7 @@ class _ChunkState:
     activations: Floats | None = None
     probes: NDArray[np.float64] | None = None
     scores: Floats | None = None
+    token_logprobs: TokenLogprobs | None = None
 
 
 class ModelRunner:
@@ -80,6 +82,7 @@ class ModelRunner:
         for state, own in zip(chunk_states, rows, strict=True):
             self._download(activations, state, own)
         self._score(activations, chunk_states)
+        self._read_token_logprobs(activations, chunk_states, readings)
         return [self._outcome(state, readings) for state in chunk_states]
 
     def _decode(self, chunks: list[Chunk]) -> tuple[StepActivations, list[_ChunkState]]:
@@ -153,6 +156,29 @@ class ModelRunner:
             for state, scorer in scored:
                 state.scores = scorer.scores(residuals, state.tokens)
 
+    def _read_token_logprobs(
+        self, activations: StepActivations, chunk_states: list[_ChunkState], readings: list[Reading]
+    ) -> None:
+        """Read the log-probability of each token that a chunk predicts, which includes the one just generated."""
+        queries: list[Query] = []
+        wanted = []
+        for state in chunk_states:
+            sequence, asked = state.sequence, state.sequence.request.token_logprobs
+            if asked is None:
+                continue
+            first = max(asked.first, sequence.delivered + 1)
+            token_ids = sequence.token_ids[first : state.end + 1]
+            if state.next_token is not None and readings[state.next_token].finite:
+                token_ids.append(int(readings[state.next_token].ids[state.next_row, 0]))
+            if token_ids:
+                # `last_token` is the step's token at position `end - 1`, which predicts position `end`.
+                predicting = state.last_token - (state.end - first) + np.arange(len(token_ids))
+                wanted.append((state, len(queries), first, token_ids, asked.top))
+                queries += queries_for(activations.rows([self._model_output], predicting)[:, 0], token_ids, asked.top)
+        answers = self.backend.readout.read(activations.vectors, queries) if queries else []
+        for state, start, first, token_ids, top in wanted:
+            state.token_logprobs = logprobs_of(answers[start : start + len(token_ids)], first, token_ids, top)
+
     def _vectors(self, activations: StepActivations, rows: Ints) -> Floats:
         """`[positions, columns, width]`. Each column's rows ascend and lie close, so they come in one copy."""
         memory, vectors = self.backend.memory, activations.vectors
@@ -162,7 +188,7 @@ class ModelRunner:
     def _outcome(self, state: _ChunkState, readings: list[Reading]) -> Outcome:
         sequence, start, end = state.sequence, state.sequence.delivered, state.end
         reading, ahead = (None if place is None else readings[place] for place in (state.readout, state.next_token))
-        finite = [found.finite for found in (reading, ahead) if found is not None]
+        finite = [found.finite for found in (reading, ahead, state.token_logprobs) if found is not None]
         finite += [bool(np.isfinite(found).all()) for found in (state.activations, state.probes) if found is not None]
         if sequence.request.scorer is not None and state.scores is not None:
             finite.append(sequence.request.scorer.all_finite(state.scores))
@@ -172,7 +198,8 @@ class ModelRunner:
         if end <= start:
             return ChunkResult(end, [])
         token_ids = sequence.token_ids[start:end]
-        outputs = [RequestOutput(start, token_ids, state.read, reading, state.activations, state.probes, state.scores)]
+        arrays = state.activations, state.probes, state.scores, state.token_logprobs
+        outputs = [RequestOutput(start, token_ids, state.read, reading, *arrays)]
         if ahead is None:
             return ChunkResult(end, outputs)
         next_token = int(ahead.ids[state.next_row, 0])

@@ -79,7 +79,11 @@ class Sequence:
     def reusable(self) -> int:
         """How many tokens may come from a cached prefix: those before the first that is read, and never the last."""
         read = self.request.positions_read(self.delivered, len(self.token_ids))
-        return 0 if self.isolated else int(read[0]) if len(read) else len(self.token_ids) - 1
+        count = int(read[0]) if len(read) else len(self.token_ids) - 1
+        if (logprobs := self.request.token_logprobs) is not None:
+            # A token's log-probability is read at the position before it.
+            count = min(count, max(logprobs.first - 1, self.delivered))
+        return 0 if self.isolated else count
 
     @property
     def read_cost(self) -> int:

@@ -122,7 +122,7 @@ class SlotManager:
             return
         for other in [each for each in self._prefixes if each.key == prefix.key]:
             # The same chat again, as when it is read once more from its start, needs only one place.
-            if _shared_length(other.token_ids, prefix.token_ids) == len(other.token_ids) and not other.checkpoint:
+            if shared_length(other.token_ids, prefix.token_ids) == len(other.token_ids) and not other.checkpoint:
                 self._evict(other)
         self._prefixes.append(prefix)
         while len(self._prefixes) > _MOST_PREFIXES or (len(self._prefixes) > 1 and self._over_budget()):
@@ -140,7 +140,7 @@ class SlotManager:
             return best
         wanted = np.array(token_ids, np.int64)
         for prefix in reversed(self._prefixes):
-            shared = key.agreement(prefix.key, _shared_length(prefix.token_ids, wanted))
+            shared = key.agreement(prefix.key, shared_length(prefix.token_ids, wanted))
             length = min(shared, reusable)
             if self._recurrent:
                 length = max(stop for stop in (0, prefix.checkpoint, len(prefix.token_ids)) if stop <= length)
@@ -162,7 +162,8 @@ class SlotManager:
         return sum(len(each.token_ids) * len(each.slots) for each in self._prefixes) > self._max_cached_tokens
 
 
-def _shared_length(first: Ints, second: Ints) -> int:
+def shared_length(first: Ints, second: Ints) -> int:
+    """How many tokens two sequences have in common at their start."""
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length
