@@ -11,3 +11,9 @@ ACTIVATIONS: Final = "/v1/lens/activations"
 DECOMPOSE: Final = "/v1/lens/decompose"
 DIRECTION: Final = "/v1/lens/direction"
 ATTRIBUTE: Final = "/v1/lens/attribute"
+ALERTS: Final = "/v1/lens/alerts"
+
+# OpenAI's routes.
+MODELS: Final = "/v1/models"
+CHAT_COMPLETIONS: Final = "/v1/chat/completions"
+COMPLETIONS: Final = "/v1/completions"

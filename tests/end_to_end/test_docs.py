@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.support.hub import mock_hub
 from tests.support.protocol import valid_messages
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MONITORING = ROOT / "docs/monitoring.md"
 SMOLLM2, DEMO, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", "artifacts/smollm2-demo", "http://127.0.0.1:8000"
 
 
@@ -41,6 +43,25 @@ def run_block(language, block, url, names):
     return "".join(outputs)
 
 
+def assert_printed(block, printed, page):
+    for line in block.splitlines():
+        assert line.split() in [each.split() for each in printed.splitlines()], (page.name, line, printed)
+
+
+def run_monitoring_page(monkeypatch):
+    """It starts a server of its own. Its audit is the worked study's, and only carries on if that has already run."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    text = MONITORING.read_text().replace("\\\n", "")
+    audit, serve = (shlex.split(block)[1:] for block in re.findall(r"(?s)```sh\n(.*?)```", text))
+    lensport(*audit)
+    with serving(*(Path(each).resolve() if Path(each).exists() else each for each in serve[1:])) as server:
+        names, blocks = {}, re.findall(r"(?s)```python\n(.*?)```", text.replace(ADDRESS, server.url))
+        whole, streamed = (run_block("python", block, server.url, names) for block in blocks)
+        assert len(server.get("/v1/lens/alerts").json()) == 2
+    assert_printed(re.search(r"(?s)```text\n(.*?)```", text)[1], whole, MONITORING)
+    assert len(streamed.splitlines()) == len(names["answer"].lensport["alerts"])
+
+
 def test_reading_examples_print_what_the_docs_show(real_bundle_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "artifacts").mkdir()
@@ -48,14 +69,13 @@ def test_reading_examples_print_what_the_docs_show(real_bundle_of, tmp_path, mon
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     names, printed, compared = {}, "", 0
     with serving(tmp_path / DEMO) as server:
-        for page in PAGES:
+        for page in (page for page in PAGES if page != MONITORING):
             for language, block in re.findall(r"(?s)```(sh|python|text)\n(.*?)```", page.read_text()):
                 if language != "text":
                     printed = run_block(language, block, server.url, names)
                     continue
                 compared += 1
-                for line in block.splitlines():
-                    assert line.split() in [each.split() for each in printed.splitlines()], (page.name, line, printed)
+                assert_printed(block, printed, page)
         answers = [subprocess.check_output(shlex.split(c.replace(ADDRESS, server.url))) for c in examples("sh", "curl")]
         requests = [body for body in examples("json") if isinstance(json.loads(body), dict)]
         for answer in [*answers, *(server.post(body).content for body in requests)]:
@@ -63,6 +83,7 @@ def test_reading_examples_print_what_the_docs_show(real_bundle_of, tmp_path, mon
         with api.open(server.url) as lens:
             grid = lens.analyze(input_token_ids=names["ids"][0], max_new_tokens=0, top_k=3).collect()
     assert compared > 5
+    run_monitoring_page(monkeypatch)
     np.testing.assert_array_equal(names["top_ids"], grid.top_ids[-1, :, 0])
     # A rank in the thousands may move by one on another processor, but no cell's shade does.
     drawn, shown = (

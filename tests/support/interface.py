@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 import falcon.inspect
@@ -67,7 +68,9 @@ def routes():
     app = lensport.create_app(BUNDLE)
     app.close()
     listed = falcon.inspect.inspect_routes(app)
-    return {f"{each.method} {route.path}": [] for route in listed for each in route.methods if not each.internal}
+    # As OpenAPI writes a path, without Falcon's converters such as `{number:int}`.
+    paths = {route: re.sub(r":\w+}", "}", route.path) for route in listed}
+    return {f"{each.method} {paths[route]}": [] for route in listed for each in route.methods if not each.internal}
 
 
 def _described(name, value):

@@ -41,6 +41,8 @@ def serve(
     heap.share_arenas()
     settings = settings_of(options)
     listener = listen.bind(host, port)
+    if settings.monitor is not None:
+        note("Preparing the monitor. A bundle's first concept, and each phrase, can take a while.")
     app = App(bundle, settings)
     server = listen.create_server(app, listener)
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
@@ -59,6 +61,8 @@ def _announce(app: App, url: str) -> None:
     replayed = f"golden values replayed within {verified.replay_error:.1g}"
     note(f"Provider {provider.execution_provider}, {provider.details}; {replayed}")
     note(f"Fast path: {backend.path}" if backend.fused else f"Portable decoder, since {verified.fallback}")
+    if app.monitor is not None:
+        note(f"Monitor {app.settings.monitor}: {len(app.monitor.rules)} concepts, on OpenAI's routes")
     header = ' -H "Authorization: Bearer $LENSPORT_TOKEN"' if app.access.required else ""
-    print(f"Serving on {url} (open it for the viewer). Try:")
+    print(f"Serving on {url} (open it for the viewer, or give {url}/v1 to an OpenAI client). Try:")
     print(f"  curl -N{header} {url}/v1/lens/analyze -d '{json.dumps(_EXAMPLE)}'", flush=True)

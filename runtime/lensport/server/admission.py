@@ -14,6 +14,7 @@ class Admission:
     """Hands out one permit for each cache slot that a request will use. `taken` counts the permits that are out."""
 
     def __init__(self, running: int, waiting: int) -> None:
+        self._running = running
         self._capacity = running + waiting
         self._full = f"the server is full ({running} running, max_running; {waiting} waiting, max_waiting); retry soon"
         self._changed = threading.Condition()
@@ -28,6 +29,13 @@ class Admission:
             if self.taken >= self._capacity and self.taken > held:
                 raise Unavailable(self._full)
             self.taken += 1
+
+    def take_if_idle(self) -> bool:
+        """Take one more permit only if the engine has a slot that no request is using or waiting for."""
+        with self._changed:
+            is_idle = self.taken < self._running
+            self.taken += is_idle
+            return is_idle
 
     def acquire(self) -> "Permits":
         """Admit a request with one permit, or raise `Unavailable` if the server is full."""
@@ -58,6 +66,12 @@ class Permits:
 
     def __exit__(self, *_: object) -> None:
         self.admission.release(self.count)
+
+    def grow_if_idle(self, count: int) -> bool:
+        """Try to hold `count` permits, for work that can also run one piece at a time. It never fills the server."""
+        while self.count < count and self.admission.take_if_idle():
+            self.count += 1
+        return self.count >= count
 
     def grow_to(self, count: int) -> None:
         while self.count < count:

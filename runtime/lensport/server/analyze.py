@@ -1,8 +1,7 @@
 """`POST /v1/lens/analyze`, and the two routes that prepare its input: `tokenize` and `transcript`."""
 
 import json
-import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -10,13 +9,13 @@ from functools import partial
 import falcon
 
 from lensport.engine.job import Job
-from lensport.errors import LensportError
 from lensport.outputs.ndjson import LineEncoder, error_line
 from lensport.server.access import Access
 from lensport.server.admission import Admission
 from lensport.server.bodies import BodyReader, reader_left_of
 from lensport.server.metrics import Metrics
 from lensport.server.settings import Settings
+from lensport.server.streams import STREAM_HEADERS, Stream
 from lensport.service.body import typed
 from lensport.service.service import Service
 from lensport.transcripts.document import transcript_in
@@ -24,7 +23,6 @@ from lensport_schemas.requests import TranscriptRequest
 
 NDJSON = "application/x-ndjson"
 _PIECE_BYTES = 2**17
-log = logging.getLogger("lensport")
 
 
 class Analyze:
@@ -52,10 +50,10 @@ class Analyze:
             job = self._service.submit(prepared, reader_left_of(request))
             stack.pop_all()
         response.content_type = NDJSON
-        # The second header tells nginx not to hold lines back.
-        response.set_headers({"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"})
+        response.set_headers(STREAM_HEADERS)
         lines = self._encoder.stream(prepared, self._service.events(prepared, job, self._settings.heartbeat))
-        response.stream = _Stream(_in_pieces(lines, job), partial(self._finish, request, job, permits.count))
+        finish = partial(self._finish, request, job, permits.count)
+        response.stream = Stream(_in_pieces(lines, job), error_line, finish)
 
     def on_post_tokenize(self, request: falcon.Request, response: falcon.Response) -> None:
         self._access.check(request)
@@ -95,38 +93,3 @@ def _in_pieces(lines: Iterator[bytes], job: Job) -> Generator[bytes, None, None]
         for start in range(0, len(data), _PIECE_BYTES):
             yield data[start : start + _PIECE_BYTES]
             job.note_progress()
-
-
-class _Stream:
-    """A response body that always ends in `done` or `error`, and frees its permits even if it is never read.
-
-    A generator would not do: one that never started runs no `finally`.
-    """
-
-    def __init__(self, lines: Generator[bytes, None, None], finish: Callable[[str], None]) -> None:
-        self._lines, self._outcome = lines, "disconnected"
-        self._finish: Callable[[str], None] | None = finish
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            yield from self._lines
-            self._outcome = "done"
-        except Exception as error:
-            failure = as_lensport_error(error)
-            self._outcome = failure.code
-            yield error_line(failure)
-
-    def close(self) -> None:
-        finish, self._finish = self._finish, None
-        self._lines.close()
-        if finish is not None:
-            finish(self._outcome)
-
-    __del__ = close
-
-
-def as_lensport_error(error: Exception) -> LensportError:
-    if isinstance(error, LensportError):
-        return error
-    log.error("unexpected failure", exc_info=error)
-    return LensportError("the server failed unexpectedly; its log has the cause")

@@ -17,9 +17,8 @@ from waitress.channel import HTTPChannel
 from waitress.task import ErrorTask
 
 from lensport.errors import BodyTooLarge, InvalidRequest, LensportError, first_line
-from lensport.outputs.ndjson import error_line
-from lensport.server.analyze import NDJSON
-from lensport.server.app import App
+from lensport.server.app import App, refusal_at
+from lensport.server.completions import is_openai_path
 
 _SPARE_THREADS = 8
 _UNSENT_BYTES = 2**18
@@ -135,12 +134,18 @@ def _channel_class(app: App) -> type[HTTPChannel]:
 
         def execute(self) -> None:
             error = cast(Any, self.request).error
-            too_large = BodyTooLarge(app.settings.max_body_bytes)
-            line = error_line(too_large if error.code == 413 else InvalidRequest(f"bad HTTP request: {error.reason}"))
-            self.status = (
-                "200 OK" if app.settings.errors_as_200 and error.code == 413 else f"{error.code} {error.reason}"
+            # A request whose first line is malformed has no path.
+            path = getattr(self.request, "path", None) or ""
+            too_large = error.code == 413
+            failure = (
+                BodyTooLarge(app.settings.max_body_bytes)
+                if too_large
+                else InvalidRequest(f"bad HTTP request: {error.reason}")
             )
-            self.response_headers = [("Content-Type", NDJSON), ("Connection", "close")]
+            content_type, line = refusal_at(path, failure)
+            as_200 = too_large and app.settings.errors_as_200 and not is_openai_path(path)
+            self.status = "200 OK" if as_200 else f"{error.code} {error.reason}"
+            self.response_headers = [("Content-Type", content_type), ("Connection", "close")]
             self.close_on_finish, self.content_length = True, len(line)
             self.write(line)
 

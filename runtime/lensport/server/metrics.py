@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 
 import falcon
 import prometheus_client
@@ -11,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lensport.engine.engine import Engine
+from lensport.monitoring.monitor import Monitor
 from lensport.server.admission import Admission
 
 log = logging.getLogger("lensport")
@@ -20,11 +22,19 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 class Metrics:
     """Falcon middleware, and the `/metrics` resource. A stream is recorded when it closes, by `finish`."""
 
-    def __init__(self, engine: Engine, admission: Admission, check_access: Callable[[falcon.Request], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        admission: Admission,
+        monitor: Monitor | None,
+        check_access: Callable[[falcon.Request], None],
+    ) -> None:
         self._check_access = check_access
         self._registry = registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
         registry.register(_EngineCounts(engine))
+        if monitor is not None:
+            registry.register(_AlertCounts(monitor))
         labels = ("route", "status", "outcome")
         self._requests = prometheus_client.Counter("lensport_requests", "Finished requests.", labels, registry=registry)
         self._seconds = prometheus_client.Histogram(
@@ -51,6 +61,9 @@ class Metrics:
             self.finish(request, response.status_code, request.context.get("outcome") or "ok")
 
     def finish(self, request: falcon.Request, status: int, outcome: str, **counts: int) -> None:
+        """Count a request and log it, with `counts` and those that its route has left in its context."""
+        if "counts" in request.context:
+            counts |= asdict(request.context.counts)
         seconds, route = time.monotonic() - request.context.started, request.uri_template or "other"
         self._requests.labels(route, status, outcome).inc()
         self._seconds.labels(route).observe(seconds)
@@ -66,6 +79,17 @@ class Metrics:
         self._check_access(request)
         response.content_type = prometheus_client.CONTENT_TYPE_LATEST
         response.data = prometheus_client.generate_latest(self._registry)
+
+
+class _AlertCounts(Collector):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterator[Metric]:
+        family = CounterMetricFamily("lensport_alerts", "Alerts that the monitor has raised.", labels=["concept"])
+        for concept, count in self._monitor.history.counts.items():
+            family.add_metric([concept], count)
+        yield family
 
 
 class _EngineCounts(Collector):

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from lensport.server.openapi_monitoring import TYPES, monitoring_paths
 from lensport_schemas.attribution import AttributeRequest, Attribution
 from lensport_schemas.manifest import Manifest
 from lensport_schemas.messages import (
@@ -39,6 +40,7 @@ from lensport_schemas.routes import (
     TRANSCRIPT,
 )
 
+_REFERENCE = "#/components/schemas/{name}"
 _REFUSALS = {
     "400": "A bad request.",
     "401": "No valid token.",
@@ -53,7 +55,7 @@ def openapi_document() -> dict[str, Any]:
     types += [ActivationsRequest, DecomposeRequest, Decomposition, DirectionRequest, Direction]
     types += [AttributeRequest, Attribution]
     types += [TranscriptRequest, PlainTranscript]
-    schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    schemas, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     health, manifest, message, error, request, text, given, tokens, *vectors, saved, plain = schemas
     activations, decompose, decomposition, token, direction, attribute, attribution = vectors
     refusals = {status: _content(why, error, "application/x-ndjson") for status, why in _REFUSALS.items()}
@@ -85,13 +87,14 @@ def openapi_document() -> dict[str, Any]:
             DECOMPOSE: post("Write a residual as a few tokens.", decompose, _content("The tokens.", decomposition)),
             ATTRIBUTE: post("Split a logit into parts.", attribute, _content("The parts.", attribution)),
             DIRECTION: post("Get a token's direction.", token, _content("At unit length.", direction)),
+            **monitoring_paths(_REFUSALS),
             "/metrics": _get(
                 "Get the server's metrics.",
                 {"200": _content("In Prometheus's format.", {"type": "string"}, "text/plain")},
             ),
         },
         "components": {
-            "schemas": components,
+            "schemas": components | msgspec.json.schema_components(TYPES, ref_template=_REFERENCE)[1],
             "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
         },
     }

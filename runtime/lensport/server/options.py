@@ -41,6 +41,8 @@ _HELP = {
     "max_atoms": "Largest k of a decomposition.",
     "max_head_readings": "Heads that one attribution reads through the lens.",
     "max_activation_bytes": "Size of the activations in one answer.",
+    "max_choices": "Choices in one request to OpenAI's routes: n for each of its prompts.",
+    "max_logprobs": "Log-probabilities that one answer of OpenAI's routes may hold, with the alternatives.",
     "stall_timeout": "Seconds before a stalled reader is dropped.",
     "heartbeat": "Seconds of silence before a blank line.",
     "drain_timeout": "Seconds that open answers get after SIGTERM.",
@@ -48,6 +50,9 @@ _HELP = {
     "cors_origin": "An origin that browsers may call from; repeatable.",
     "public_url": "This server's address, for the manifest.",
     "errors_as_200": "Send error lines with status 200.",
+    "monitor": "A concept file to score on every request to OpenAI's routes, which then report its alerts.",
+    "monitor_lens": "The lens that gives the monitor's words their directions. By default, the bundle's first.",
+    "keep_alerts": "Keep this many of the last flagged conversations in memory, for the viewer.",
 }
 
 

@@ -25,6 +25,8 @@ class Settings(Limits):
     max_running: int = 8
     max_waiting: int = 16
     max_connections: int = 512
+    max_choices: int = 128
+    max_logprobs: int = 10**6
     stall_timeout: float = 30.0
     heartbeat: float = 10.0
     drain_timeout: float = 25.0
@@ -33,6 +35,9 @@ class Settings(Limits):
     cors_origin: tuple[str, ...] = ()
     public_url: str | None = None
     errors_as_200: bool = False
+    monitor: Path | None = None
+    monitor_lens: str | None = None
+    keep_alerts: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +47,8 @@ class Settings(Limits):
             "max_waiting": 0,
             "device_id": 0,
             "max_connections": 1,
+            "max_choices": 1,
+            "keep_alerts": 0,
             "drain_timeout": 0,
             "stall_timeout": 1e-3,
             "heartbeat": 1e-3,
@@ -49,6 +56,11 @@ class Settings(Limits):
         for name, floor in least.items():
             if (value := getattr(self, name)) is not None and not floor <= value <= 10**6:
                 raise LensportError(f"{name} can't be {value}")
+        if self.max_logprobs < 0:
+            raise LensportError(f"max_logprobs can't be {self.max_logprobs}")
+        for name in ("keep_alerts", "monitor_lens"):
+            if getattr(self, name) and self.monitor is None:
+                raise LensportError(f"{name} has no effect without a monitor; give a concept file as --monitor")
         given = [self.cors_origin] if isinstance(self.cors_origin, str) else self.cors_origin
         object.__setattr__(self, "cors_origin", tuple(" ".join(given).replace(",", " ").split()))
         for origin in self.cors_origin:

@@ -29,7 +29,8 @@ class Status:
             requires_auth,
         )
         bundle = service.bundle
-        limits = {limit.name: getattr(settings, limit.name) for limit in fields(Limits)}
+        names = [*(limit.name for limit in fields(Limits)), "max_choices", "max_logprobs", "keep_alerts"]
+        limits = {name: getattr(settings, name) for name in names}
         serving = Serving(
             digest=bundle.digest,
             provider=service.verified.provider.execution_provider,

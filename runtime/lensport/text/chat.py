@@ -73,6 +73,10 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._reserved = {*_OWN_VARIABLES, *special_tokens, *environment.globals}
 
+    def mentions(self, text: str) -> bool:
+        """Whether the template's source holds this text, such as a tag or the name of a variable."""
+        return text in self._source
+
     def render(self, chat: Chat) -> str:
         """Return the text that the model reads for this chat."""
         if chat.continues and chat.opens_a_turn:

@@ -110,6 +110,7 @@ export async function fetchModel() {
     chats: Boolean(chat.template_fingerprint),
     thinks: Boolean(chat.thinking_mode),
     needsToken: execution.requires_auth,
+    keepsAlerts: lensport.serving?.limits.keep_alerts > 0,
   };
 }
 

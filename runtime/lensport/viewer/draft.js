@@ -33,6 +33,7 @@ export const EMPTY = {
  */
 export function inputOf(draft, model) {
   if (!draft.chat) {
+    if (draft.tokenIds) return { input_token_ids: draft.tokenIds };
     if (!draft.prompt) throw new Error("Type a prompt first, or try an example.");
     return { prompt: draft.prompt };
   }

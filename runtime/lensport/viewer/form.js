@@ -29,6 +29,11 @@ export class Form {
   #edits = [];
   /** @type {string[]} */
   #sites = [];
+  /**
+   * A flagged conversation's tokens, which its text might not split into again. They stand until the text is changed.
+   * @type {{text: string, tokenIds: number[]} | undefined}
+   */
+  #exact;
 
   /** @param {() => number | undefined} selectedPosition */
   constructor(selectedPosition) {
@@ -88,7 +93,8 @@ export class Form {
     const texts = Object.entries(TEXTS).map(([key, id]) => [key, field(id).value]);
     const switches = Object.entries(SWITCHES).map(([key, id]) => [key, field(id).checked]);
     const edits = structuredClone(this.#edits);
-    return { ...this.conversation.state, ...Object.fromEntries([...texts, ...switches]), edits, lens: "" };
+    const exact = this.#exact?.text === field("prompt").value && { tokenIds: this.#exact.tokenIds };
+    return { ...this.conversation.state, ...Object.fromEntries([...texts, ...switches]), ...exact, edits, lens: "" };
   }
 
   /**
@@ -100,6 +106,8 @@ export class Form {
     const given = changes;
     for (const [key, id] of Object.entries(TEXTS)) if (key in given) field(id).value = String(given[key]);
     for (const [key, id] of Object.entries(SWITCHES)) if (key in given) field(id).checked = Boolean(given[key]);
+    if ("prompt" in given)
+      this.#exact = changes.tokenIds && { text: field("prompt").value, tokenIds: changes.tokenIds };
     field("as-prompt").checked = !field("as-chat").checked;
     if (changes.turns) {
       this.conversation.restore({ ...this.conversation.state, ...changes });

@@ -1,6 +1,7 @@
 // The page in front of a server: what its buttons do, and when it is remembered.
 
 import { linkTo, readLink } from "./address.js";
+import { Alerts } from "./alerts.js";
 import { fetchModel, Outage, readTranscript } from "./api.js";
 import { $, field, make, onSubmit, remembered, showError, showText } from "./dom.js";
 import { EMPTY, newEdit } from "./draft.js";
@@ -55,6 +56,7 @@ export class Live {
     this.form = new Form(() => view.selected?.position);
     this.conversation = this.form.conversation;
     this.stash = new Stash(this.form);
+    this.alerts = new Alerts(view, (snapshot) => this.#openFlagged(snapshot));
     this.form.changed = () => this.#rememberSoon();
     field("token").value = remembered("sessionStorage", "token") ?? "";
     $("token").addEventListener("input", () => remembered("sessionStorage", "token", field("token").value));
@@ -84,6 +86,7 @@ export class Live {
     for (const id of ERRORS) showError(id, null);
     this.screen.offerLenses([...this.#model.lenses.keys(), "logit"]);
     this.form.setModel(this.#model);
+    this.alerts.setModel(this.#model);
     this.#resume();
   }
 
@@ -133,6 +136,13 @@ export class Live {
     this.form.write({ ...EMPTY, ...snapshot.typed });
     this.screen.restore(snapshot.view);
     this.#restoring = snapshot.shown && { ...snapshot, typed: this.form.read() };
+  }
+
+  /** @param {Snapshot} snapshot */
+  #openFlagged(snapshot) {
+    this.#addToHistory();
+    this.stash.offer(() => this.#open(snapshot));
+    this.#resume();
   }
 
   #resume() {

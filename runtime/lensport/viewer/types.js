@@ -25,7 +25,7 @@
 /**
  * What the page needs to know of the served model. Each lens has the sites that it can read.
  * @typedef {{name: string, sites: string[], lenses: Map<string, string[]>, chats: boolean, thinks: boolean,
- *   needsToken: boolean}} Model
+ *   needsToken: boolean, keepsAlerts: boolean}} Model
  */
 
 /**
@@ -41,11 +41,12 @@
  */
 
 /**
- * A draft is all that is typed, as it is typed.
+ * A draft is all that is typed, as it is typed. A prompt that came from an alert also has its exact `tokenIds`.
  * @typedef {{kind: string, token: string, other: string, strength: string, first: string, last: string,
  *   positions: string}} EditDraft
  * @typedef {Chat & {chat: boolean, prompt: string, transcript: string, thinking: boolean, newTokens: string,
- *   temperature: string, seed: string, topK: string, words: boolean, edits: EditDraft[], lens: string}} Draft
+ *   temperature: string, seed: string, topK: string, words: boolean, edits: EditDraft[], lens: string,
+ *   tokenIds?: number[]}} Draft
  */
 
 /**
