@@ -22,14 +22,14 @@ from lensport.errors import first_line
 from lensport_exporter import overrides
 from lensport_exporter.builder import OPSET, Value
 from lensport_exporter.errors import UnsupportedModel
+from lensport_exporter.graphs.repeats import DOMAIN as DOMAIN
+from lensport_exporter.graphs.repeats import Place, block_stand_ins, expand_repeats, find_repeats
 from lensport_exporter.layers.activation import ACTIVATIONS
 from lensport_exporter.layers.experts import by_position
 from lensport_exporter.layers.recurrent import Convolution, Recurrent, recurring
 from lensport_exporter.layers.rotary import fused_rotary, text_rotary_tables
 from lensport_exporter.layers.widening import Widened
 from lensport_exporter.model.structure import ModelStructure
-
-DOMAIN = "lensport"
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,56 +86,73 @@ def trace(structure: ModelStructure) -> Trace:
 
 
 class _Blocks(nn.Module):
-    def __init__(self, structure: ModelStructure) -> None:
+    """The model from its token ids to its last residual, with `place` called for each part that lensport knows."""
+
+    def __init__(self, structure: ModelStructure, place: Place) -> None:
         super().__init__()
-        self.model, self.structure = structure.model, structure
+        self.model = structure.model
+        self._structure = structure
+        self._place = place
 
     def forward(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        structure, place = self._structure, self._place
+        recurrent_layers = itertools.count()
+
+        def layer(op: str, index: int, width: int, x: Tensor) -> Tensor:
+            return place(op, index, [x], (*x.shape[:-1], width))
+
+        def experts(index: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            return place("Experts", index, [x, chosen, weights], x.shape)
+
         def site(block: int, residual: Tensor) -> Tensor:
-            return _placeholder("Site", block, [residual], residual.shape)
+            return place("Site", block, [residual], residual.shape)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             shape = (*query.shape[:-1], value.shape[-1])
-            return _placeholder("Attention", layer, [query, key, value], shape).transpose(1, 2)
-
-        layers = itertools.count()
+            return place("Attention", index, [query, key, value], shape).transpose(1, 2)
 
         def recur(layer: Recurrent, operands: list[Tensor]) -> Tensor:
             result = operands[0 if isinstance(layer, Convolution) else 2]
-            return _placeholder("Recurrent", next(layers), operands, result.shape)
+            return place("Recurrent", next(recurrent_layers), operands, result.shape)
 
-        with self.structure.attending(attend), recurring(self.structure.blocks, recur):
-            return self.structure.residuals(token_ids, positions, site)[-1]
+        forwards = {module: by_position(partial(experts, index)) for index, module in enumerate(structure.experts)}
+        for index, (module, linear) in enumerate(structure.linears.items()):
+            forwards[module] = partial(layer, "Linear", index, len(linear.weight))
+        for index, (module, norm) in enumerate(structure.norms.items()):
+            forwards[module] = partial(layer, "Norm", index, len(norm.gain))
+        with overrides.forwards(forwards), structure.attending(attend), recurring(structure.blocks, recur):
+            return structure.residuals(token_ids, positions, site)[-1]
 
 
 def _export(structure: ModelStructure, originals: dict[int, Tensor]) -> onnx_ir.Model:
-    def layer(op: str, index: int, width: int, x: Tensor) -> Tensor:
-        return _placeholder(op, index, [x], (*x.shape[:-1], width))
-
-    def experts(index: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return _placeholder("Experts", index, [x, chosen, weights], x.shape)
-
     def run_far_apart() -> None:
         structure.residuals(torch.arange(7)[None], torch.linspace(0, structure.context - 1, 7).long()[None])
 
     forwards = text_rotary_tables(structure.model, run_far_apart)
-    forwards |= {module: by_position(partial(experts, index)) for index, module in enumerate(structure.experts)}
-    for index, (module, linear) in enumerate(structure.linears.items()):
-        forwards[module] = partial(layer, "Linear", index, len(linear.weight))
-    for index, (module, norm) in enumerate(structure.norms.items()):
-        forwards[module] = partial(layer, "Norm", index, len(norm.gain))
     forwards |= {module: ACTIVATIONS[name] for module, name in structure.activations.items()}
-    axes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    replaced = {*forwards, *structure.linears, *structure.norms, *structure.experts}
+    # The tracer would take a size of 0 or 1 for a constant, and two equal sizes for one.
     example = (torch.zeros(3, 7, dtype=torch.int64), torch.arange(7).repeat(3, 1))
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with (
         fused_rotary(structure.blocks, run_far_apart),
         overrides.forwards(forwards),
-        _plain_parameters(structure, {*forwards, structure.model.get_output_embeddings()}, originals),
-        warnings.catch_warnings(action="ignore"),
-        contextlib.redirect_stderr(io.StringIO()),
+        _plain_parameters(structure, {*replaced, structure.model.get_output_embeddings()}, originals),
     ):
-        traced = torch.export.export(_Blocks(structure).eval(), example, dynamic_shapes=(axes, axes), strict=False)
+        repeats = find_repeats(structure.blocks, lambda place: _Blocks(structure, place)(*example))
+        # Attention and recurrent layers are numbered as they run, so their numbers come from that run of every block.
+        traced = (each for each in repeats.placed if each.block not in repeats.first_of)
+        blocks = _Blocks(structure, lambda op, _, inputs, shape: _placeholder(op, next(traced).index, inputs, shape))
+        with overrides.forwards(block_stand_ins(structure.blocks, repeats, _placeholder)):
+            model = _to_onnx(blocks.eval(), example)
+        expand_repeats(model.graph, repeats, blocks, structure.blocks)
+    return model
+
+
+def _to_onnx(module: nn.Module, example: tuple[Tensor, Tensor]) -> onnx_ir.Model:
+    axes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        traced = torch.export.export(module, example, dynamic_shapes=(axes, axes), strict=False)
         program = torch.onnx.export(
             traced, input_names=["token_ids", "positions"], opset_version=OPSET, optimize=False, verbose=False
         )
