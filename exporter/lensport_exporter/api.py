@@ -35,11 +35,44 @@ def fit(model: str | PathLike[str], out: str | PathLike[str], **options: Any) ->
     return pipeline.fit(recipe, Path(out))
 
 
+def add_lens(
+    bundle: str,
+    out: str | PathLike[str],
+    lenses: Sequence[str] | None,
+    *,
+    name: str | None,
+    allow_other_model: bool | None,
+    threads: int | None,
+    **options: Any,
+) -> str:
+    """Make a bundle with the stored `lenses` added, and one fitted lens if `options` has a `method`."""
+    options = {key: value for key, value in options.items() if value not in (None, [], ())}
+    fitted = None
+    if "method" in options:
+        fitted = _recipe(options.pop("model", ""), options | {"threads": threads})
+    elif unused := [*options, *(["name"] if name else [])]:
+        raise LensportError(f"--{unused[0].replace('_', '-')} is for a lens that is fitted, so it goes with --method")
+    elif not lenses:
+        raise LensportError("give a stored lens as NAME=SOURCE, or --method to fit one")
+    with export_extra():
+        from lensport_exporter import pipeline
+    return pipeline.add_lenses(
+        bundle,
+        lenses or [],
+        Path(out),
+        fitted=fitted and pipeline.FittedLens(name or fitted.fit.method, fitted),
+        allow_other_model=bool(allow_other_model),
+        threads=threads,
+    )
+
+
 @contextmanager
 def export_extra() -> Iterator[None]:
     """Prepare for importing the `export` extra inside the block. If it is missing, the error says how to install it."""
     for name, value in (("TRANSFORMERS_VERBOSITY", "error"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
         os.environ.setdefault(name, value)
+    # PyTorch then asks Linux for huge pages. Widening a weight otherwise spends half of its time on page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Importing and tracing make millions of lasting objects, which the collector would otherwise scan again and again.
     gc.set_threshold(50_000)
     try:

@@ -168,18 +168,39 @@ def fit(
 
 
 def add_lens(
+    context: typer.Context,
     bundle: Annotated[str, typer.Argument(help="A bundle's folder, or owner/repo@revision on the Hub.")],
-    lenses: Annotated[
-        list[str], typer.Argument(metavar="NAME=SOURCE...", help="The lenses to add, written as for `export --lens`.")
-    ],
     out: Annotated[Path, typer.Option(help="The new bundle's folder.")],
+    lenses: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=SOURCE]...", help="Stored lenses to add, written as for `export --lens`."),
+    ] = None,
+    method: Annotated[Method | None, typer.Option(help="Fit a lens by this method, and add it.")] = None,
+    name: Annotated[str | None, _fit_option("What to call the fitted lens.", "its method")] = None,
+    model: Annotated[
+        str | None, _fit_option("Where the bundle's model is, if it came from a local folder.", "on the Hub")
+    ] = None,
+    base: Base = None,
+    corpus: Corpus = None,
+    corpus_format: Format = None,
+    column: Column = None,
+    prompts: Prompts = None,
+    max_seq_len: MaxSeqLen = None,
+    skip_first: SkipFirst = None,
+    seed: Seed = None,
+    target_block: TargetBlock = None,
+    tune_on: TuneOn = None,
+    cluster_prompts: ClusterPrompts = None,
+    estimator: EstimatorOption = None,
+    centering: CenteringOption = None,
+    device: Device = None,
+    fit_dtype: FitDtype = None,
+    batch_size: BatchSize = None,
     allow_other_model: AllowOtherModel = None,
     threads: Threads = None,
 ) -> None:
     """Make a bundle with more lenses, without tracing its model again, and print its digest."""
-    with api.export_extra():
-        from lensport_exporter import pipeline
-    digest = pipeline.add_lenses(bundle, lenses, out, allow_other_model=bool(allow_other_model), threads=threads)
+    digest = api.add_lens(**context.params)
     note(f"Wrote {out}; serve it with: lensport serve {out}")
     print(digest)
 

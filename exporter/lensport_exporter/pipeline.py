@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ from lensport_exporter.lenses import convergence
 from lensport_exporter.lenses.adopt import Host, adopt_lens
 from lensport_exporter.lenses.formats import read_stored
 from lensport_exporter.lenses.merge import merged
-from lensport_exporter.lenses.named import FIRST_NAME, LensArgument, parse_lens, require_distinct
+from lensport_exporter.lenses.named import FIRST_NAME, LensArgument, parse_lens, require_distinct, require_valid
 from lensport_exporter.lenses.published import locate_lens
 from lensport_exporter.lenses.transports import JacobianLens, last_site_only, write_lens
 from lensport_exporter.model.loaded import LoadedModel, load_pinned
@@ -89,8 +90,24 @@ def export(recipe: Recipe, out: Path) -> str:
     return digest
 
 
-def add_lenses(source: str, lenses: Sequence[str], out: Path, *, allow_other_model: bool, threads: int | None) -> str:
-    """Gives the new bundle's digest. The model is neither loaded nor traced."""
+@dataclass(frozen=True, slots=True)
+class FittedLens:
+    """A lens to fit for an existing bundle. A recipe with an empty `model` stands for the bundle's own, on the Hub."""
+
+    name: str
+    recipe: Recipe
+
+
+def add_lenses(
+    source: str,
+    lenses: Sequence[str],
+    out: Path,
+    *,
+    fitted: FittedLens | None,
+    allow_other_model: bool,
+    threads: int | None,
+) -> str:
+    """Write a bundle with more lenses, and return its digest. The model is loaded only to fit one, and never traced."""
     onnx_runtime()
     _set_threads(threads)
     arguments, out = [parse_lens(text) for text in lenses], out.resolve()
@@ -98,8 +115,14 @@ def add_lenses(source: str, lenses: Sequence[str], out: Path, *, allow_other_mod
     bundle, destination = open_bundle(source), Destination.of(out)
     if bundle.folder.resolve() in out.parents:
         raise LensportError(f"{out} lies inside the bundle; choose another --out")
+    sites, names = [site.order for site in bundle.manifest.sites], [lens.name for lens in bundle.lenses]
     with writing_to(out), destination.exclusive(), destination.staged() as folder:
-        sites, names = [site.order for site in bundle.manifest.sites], [lens.name for lens in bundle.lenses]
+        workspace = FitWorkspace(destination)
+        if fitted is not None:
+            require_valid(fitted.name)
+            require_distinct([*names, *(argument.name for argument in arguments), fitted.name])
+            arguments.append(LensArgument(fitted.name, str(workspace.folder)))
+            _fit_for_bundle(bundle, fitted.recipe, workspace)
         further = write_further(
             folder, arguments, Host.of_bundle(bundle), sites, names, allow_other_model=allow_other_model
         )
@@ -113,6 +136,8 @@ def add_lenses(source: str, lenses: Sequence[str], out: Path, *, allow_other_mod
         manifest = msgspec.structs.replace(bundle.manifest, lensport=build)
         digest = _finish(folder, manifest, report, further, license_in(folder))
         _require_replaceable(out)
+    if fitted is not None:
+        workspace.remove()
     return digest
 
 
@@ -225,6 +250,33 @@ def _with_fitted_lens(recipe: Recipe, folder: Path, workspace: FitWorkspace) -> 
     )
     build.recipe = _recorded(recipe, loaded, None, used)
     return build, lens
+
+
+def _fit_for_bundle(bundle: Bundle, recipe: Recipe, workspace: FitWorkspace) -> None:
+    """Fit a lens of the bundle's own model, sites and BOS convention into the workspace."""
+    recorded, target = bundle.manifest.lensport.recipe, recipe.fit.target_block
+    sites = [site.order for site in bundle.manifest.sites if target is None or site.order <= target]
+    job = prepare_fit(msgspec.structs.replace(recipe.fit, sites=sites), workspace.folder)
+    source = _model_of(bundle, recipe)
+    with join_group(recipe.fit.device) as group:
+        device = job.model_device(group.device)
+        loaded = load_pinned(source, add_bos=bool(recorded.add_bos), device=device, compute=job.settings.dtype)
+        workspace.begin(loaded, job)
+        fit_lens(loaded, job, workspace.folder, group)
+
+
+def _model_of(bundle: Bundle, recipe: Recipe) -> Source:
+    """Find the weights that the bundle was exported from: where the user says, or else on the Hub."""
+    recorded = bundle.manifest.lensport.recipe
+    if recipe.model:
+        source = pin(recipe.model, None if Path(recipe.model).is_dir() else recorded.revision, recipe.base, None)
+    elif "/" in recorded.model:
+        source = pin(recorded.model, recorded.revision, recipe.base or recorded.base, recorded.base_revision)
+    else:
+        raise LensportError(f"this bundle was exported from a folder called {recorded.model}; give that with --model")
+    if source.weights_fingerprint != bundle.manifest.model.weights_fingerprint:
+        raise LensportError(f"{source.name} does not have the weights that this bundle was exported from")
+    return source
 
 
 def _fit_on_device(

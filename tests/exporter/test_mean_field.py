@@ -201,6 +201,20 @@ def test_a_bundle_names_it_as_an_approximation(model, bundle, tmp_path):
         assert text.count("(an approximation)") == text.count("mean-field (an approximation)") == 1
 
 
+def test_add_lens_fits_the_lens_that_fit_does(model, model_of, bundle, options, tmp_path):
+    expected = fit(model, tmp_path / "lens", *options)
+    adding = ["add-lens", bundle, *options, "--out", tmp_path / "out"]
+    assert "give that with --model" in refusal(*adding)
+    assert "does not have the weights" in refusal(*adding, "--model", model_of("llama"))
+    assert "can't be named" in refusal(*adding, "--model", model, "--name", "a/b")
+    assert "goes with --method" in refusal("add-lens", bundle, "--prompts", 2, "--out", tmp_path / "out")
+    lensport(*adding, "--model", model)
+    _, added = manifest_of(tmp_path / "out")["lensport"]["lenses"]
+    assert (added["name"], added["approximate"]) == ("mean-field", True)
+    assert_same(load_file(tmp_path / "out" / added["artifact"]), expected)
+    assert not (tmp_path / "out.fit").exists()
+
+
 def test_only_a_long_exact_fit_names_the_quick_method(model, tmp_path, monkeypatch):
     monkeypatch.setattr(accumulate, "_SECONDS_TO_ESTIMATE", 0)
     assert "mean-field" not in lensport("fit", model, "--out", tmp_path / "short", *QUICK_FIT).err

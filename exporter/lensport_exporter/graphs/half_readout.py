@@ -15,7 +15,9 @@ import torch
 from lensport.bundle import layout
 from lensport_exporter.builder import BOOL, DOUBLE, FLOAT, INT64, GraphBuilder, Value
 from lensport_exporter.graphs.head import StoredHead
+from lensport_exporter.layers.widening import as_held
 
+_ROWS_AT_ONCE = 1024
 _SIGMAS = 6.0
 _SAMPLE_CANDIDATES = 16
 
@@ -122,8 +124,8 @@ def _top(graph: GraphBuilder, head: StoredHead, normed: Value, scores: Value) ->
 
 def _upper_bound(graph: GraphBuilder, head: StoredHead, normed: Value, rough: Value) -> Value:
     """On the exact score of any token whose rough one is `rough` or less."""
-    lowest, highest = torch.aminmax(head.head.weight, dim=0)
-    variances = (torch.maximum(-lowest, highest).float() * _SIGMAS).square()[:, None].numpy()
+    peaks = torch.stack([rows.abs().amax(0) for rows in as_held(head.head.weight).split(_ROWS_AT_ONCE)]).amax(0)
+    variances = (peaks.float() * _SIGMAS).square()[:, None].numpy()
     rounding = graph.Sub(normed, graph.converted(graph.converted(normed, head.dtype), "float32"))
     from_row = graph.Sqrt(graph.MatMul(graph.Mul(rounding, rounding), variances))
     # The bias is added after the product is rounded.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lensport.bundle.layout import SCREEN_GROUP
 from lensport_exporter.graphs.head import StoredHead
+from lensport_exporter.layers.widening import as_held
 
 SIGMAS = 6.0
 # Processors without VNNI add pairs of byte products in 16 bits, which larger weights would overflow.
@@ -28,18 +29,21 @@ class _Basis:
     mean: Tensor
     inward: Tensor
     outward: Tensor
+    covariance: Tensor  # of the tokens, in this basis
 
 
 def _token_rows(head: StoredHead, ids: Tensor) -> Tensor:
     """As the bundle stores them, with the bias appended if there is one."""
-    rows = head.head.weight[ids].to(getattr(torch, head.dtype)).float()
+    rows = as_held(head.head.weight)[ids].to(getattr(torch, head.dtype)).float()
     return rows if head.head.bias is None else torch.cat([rows, head.head.bias[ids, None]], 1)
 
 
 def _balance(head: StoredHead, ids: Tensor, residuals: Tensor) -> _Basis:
     """The basis in which tokens and rows have the same second moments, which makes rounding errors least."""
     parts = ids.split(_ROWS_AT_ONCE)
-    mean = (torch.stack([_token_rows(head, part).double().sum(0) for part in parts]).sum(0) / len(ids)).float()
+    mean = (
+        torch.stack([_token_rows(head, part).sum(0, dtype=torch.float64) for part in parts]).sum(0) / len(ids)
+    ).float()
     covariance = torch.zeros(len(mean), len(mean), dtype=torch.float64)
     for part in parts:
         centered = _token_rows(head, part) - mean
@@ -55,7 +59,8 @@ def _balance(head: StoredHead, ids: Tensor, residuals: Tensor) -> _Basis:
     noise = torch.from_numpy(np.random.default_rng(0).standard_normal(covariance.shape))
     rotation = torch.linalg.qr(noise).Q
     inward, outward = (axes / spreads @ turn) * weights, (axes * spreads @ turn) / weights
-    return _Basis(mean, (inward @ rotation).float(), (outward @ rotation).float())
+    inward, outward = inward @ rotation, outward @ rotation
+    return _Basis(mean, inward.float(), outward.float(), (inward.T @ covariance @ inward).float())
 
 
 def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
@@ -71,11 +76,8 @@ def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
     kinds = [ordered[words[ordered]], ordered[~words[ordered]]]
     ids = torch.cat([torch.cat([kind, torch.full((-len(kind) % SCREEN_GROUP,), -1)]) for kind in kinds])
     weight, scales, norms = [], [], []
-    covariance = torch.zeros_like(basis.inward)
     for part in ids.split(_ROWS_AT_ONCE):
-        tokens = transformed(part)
-        covariance += tokens.T @ tokens / len(real)
-        groups = tokens.unflatten(0, (-1, SCREEN_GROUP))
+        groups = transformed(part).unflatten(0, (-1, SCREEN_GROUP))
         scales.append(groups.abs().amax((1, 2)).clamp(min=1e-15) / _WEIGHT_PEAK)
         norms.append(groups.norm(dim=2).amax(1))
         weight.append((groups / scales[-1][:, None, None]).round().to(torch.int8).flatten(0, 1))
@@ -86,7 +88,7 @@ def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
         "non_words": ~words[groups[:, 0]],
         "token_scales": torch.cat(scales).repeat_interleave(SCREEN_GROUP),
         "fillers": torch.where(ids < 0, -torch.inf, 0.0),
-        "covariance": covariance,
+        "covariance": basis.covariance,
         # Rounding to a step s adds a variance of s^2 / 12 to each term, in the weights and in the row.
         "variances": torch.stack([torch.cat(scales), torch.cat(norms)]).square() * SIGMAS**2 / 12,
         "inward": basis.inward[:width],

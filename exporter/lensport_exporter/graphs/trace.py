@@ -26,6 +26,7 @@ from lensport_exporter.graphs.repeats import DOMAIN as DOMAIN
 from lensport_exporter.graphs.repeats import Place, block_stand_ins, expand_repeats, find_repeats
 from lensport_exporter.layers.activation import ACTIVATIONS
 from lensport_exporter.layers.experts import by_position
+from lensport_exporter.layers.linear import without_products
 from lensport_exporter.layers.recurrent import Convolution, Recurrent, recurring
 from lensport_exporter.layers.rotary import fused_rotary, text_rotary_tables
 from lensport_exporter.layers.widening import Widened
@@ -126,7 +127,8 @@ class _Blocks(nn.Module):
 
 def _export(structure: ModelStructure, originals: dict[int, Tensor]) -> onnx_ir.Model:
     def run_far_apart() -> None:
-        structure.residuals(torch.arange(7)[None], torch.linspace(0, structure.context - 1, 7).long()[None])
+        with without_products(structure.linears):
+            structure.residuals(torch.arange(7)[None], torch.linspace(0, structure.context - 1, 7).long()[None])
 
     forwards = text_rotary_tables(structure.model, run_far_apart)
     forwards |= {module: ACTIVATIONS[name] for module, name in structure.activations.items()}

@@ -1,11 +1,15 @@
 """Linear maps."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lensport_exporter import overrides
 from lensport_exporter.builder import CONTRIB, FLOAT, GraphBuilder, Value
 from lensport_exporter.layers.quantization import Blocks, Storage
 from lensport_exporter.layers.state import Stream
@@ -33,6 +37,18 @@ def as_linear(module: nn.Module) -> Linear | None:
     if forward is Conv1D.forward:
         return Linear(module.get_parameter("weight").T, module.get_parameter("bias"))
     return None
+
+
+def without_products(linears: Mapping[nn.Module, Linear]) -> AbstractContextManager[None]:
+    """Meanwhile, these layers give seeded noise of the right shape.
+
+    A run that only looks at the model's structure then reads none of their weights, which takes seconds in a large one.
+    """
+
+    def noise(width: int, x: Tensor) -> Tensor:
+        return torch.randn(*x.shape[:-1], width, generator=torch.Generator().manual_seed(width)).to(x)
+
+    return overrides.forwards({module: partial(noise, len(layer.weight)) for module, layer in linears.items()})
 
 
 def linear_nodes(stream: Stream, weights: WeightStore, name: str, layers: list[Linear], x: Value) -> list[Value]:

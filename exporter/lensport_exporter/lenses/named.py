@@ -28,12 +28,16 @@ def parse_lens(text: str) -> LensArgument:
     name, equals, source = text.partition("=")
     if not equals or Path(text).exists() or "/" in name:
         return LensArgument(None, text)
-    if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,39}", name, re.ASCII) or name in _RESERVED:
-        rule = f"has up to 40 letters, digits, and . _ + -, and is not {' or '.join(_RESERVED)}"
-        raise LensportError(f"a lens can't be named {brief(name)}: a name {rule}")
+    require_valid(name)
     if not source:
         raise LensportError(f"the lens {name} has no source; write NAME=SOURCE")
     return LensArgument(name, source)
+
+
+def require_valid(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,39}", name, re.ASCII) or name in _RESERVED:
+        rule = f"has up to 40 letters, digits, and . _ + -, and is not {' or '.join(_RESERVED)}"
+        raise LensportError(f"a lens can't be named {brief(name)}: a name {rule}")
 
 
 def require_distinct(names: Sequence[str | None]) -> None:

@@ -11,6 +11,7 @@ from lensport_exporter import overrides
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.linear import as_linear
 from lensport_exporter.layers.norm import Norm
+from lensport_exporter.layers.widening import as_held
 
 _ROWS_AT_ONCE = 8192
 
@@ -28,7 +29,8 @@ class Head:
     def __call__(self, residual: Tensor, stored_as: torch.dtype = torch.float32) -> Tensor:
         """In the residual's precision, converting a few of the weight's rows at a time."""
         normed = self.norm(residual)
-        logits = torch.cat([normed @ rows.to(stored_as).to(normed).T for rows in self.weight.split(_ROWS_AT_ONCE)], -1)
+        parts = as_held(self.weight).split(_ROWS_AT_ONCE)
+        logits = torch.cat([normed @ rows.to(stored_as).to(normed).T for rows in parts], -1)
         return _finish(logits if self.bias is None else logits + self.bias.to(logits), self.scale, self.softcap)
 
 

@@ -15,7 +15,7 @@ from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.activation import as_activation
 from lensport_exporter.layers.attention import Attention, read_attention
 from lensport_exporter.layers.experts import Experts, as_experts, is_experts
-from lensport_exporter.layers.linear import Linear, as_linear
+from lensport_exporter.layers.linear import Linear, as_linear, without_products
 from lensport_exporter.layers.norm import Norm, as_norm
 from lensport_exporter.layers.recurrent import Recurrent, read_recurrent
 from lensport_exporter.model.head import Head, read_head
@@ -98,7 +98,10 @@ def _inspect(model: Any, rows: int) -> ModelStructure:
         run()
     blocks = _find_blocks(model, calls)
     check_layers(blocks)
-    attention, recurrent = read_attention(model, run, context), read_recurrent(blocks, run)
+    in_blocks = {module: layer for block in blocks for module in block.modules() if (layer := as_linear(module))}
+    with without_products(in_blocks):
+        attention = read_attention(model, run, context)
+        recurrent = read_recurrent(blocks, run)
     if not attention and not recurrent:
         raise UnsupportedModel("its blocks do not use transformers' attention interface")
     experts = {module: as_experts(module) for module in calls if is_experts(module)}
@@ -110,7 +113,8 @@ def _inspect(model: Any, rows: int) -> ModelStructure:
     linears = {module: linear for module in leaves if (linear := as_linear(module))}
     norms = {module: norm for module, example in leaves.items() if (norm := as_norm(module, example))}
     activations = {module: name for module, example in leaves.items() if (name := as_activation(module, example))}
-    head = read_head(model, blocks[-1], list(norms.values())[-1:], run, rows)
+    with without_products(in_blocks):
+        head = read_head(model, blocks[-1], list(norms.values())[-1:], run, rows)
     del linears[model.get_output_embeddings()]
     for parent in model.modules():
         for sibling in filter(experts.__contains__, parent.children()):

@@ -4,21 +4,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.loaded import LoadedModel
 from lensport_exporter.validation.check import rounded
-from lensport_exporter.validation.reference import GOLDEN_LENGTH, Reference, lens_logits
+from lensport_exporter.validation.reference import GOLDEN_LENGTH, Reference
 from lensport_schemas.reports import GoldenCase, GoldenPosition
 
 _SHORT_LENGTH, _STEPS, _TOP = 8, 2, 3
 
 
-def golden_cases(loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> list[GoldenCase]:
-    """A short case, which a CPU replays as its warm-up, and a longer one for a GPU and for `verify`."""
+def golden_cases(loaded: LoadedModel, reference: Reference, expected: Tensor) -> list[GoldenCase]:
+    """Make a short case, which a CPU replays as its warm-up, and a longer one for a GPU and for `verify`.
+
+    `expected` has the `lens_logits` at the reference's positions.
+    """
     real, pins = torch.from_numpy(loaded.text.prompter.vocabulary.real), golden_pins(loaded, reference)
     positions = []
-    for position in (p for p in reference.positions if p < GOLDEN_LENGTH):
-        logits = lens_logits(loaded.structure, lens, reference.residuals[:, position])
+    for position, logits in zip(reference.positions, expected, strict=True):
+        if position >= GOLDEN_LENGTH:
+            continue
         top, pinned = golden_values(logits, real, pins)
         spread = [rounded(value, 4) for value in logits[:, real].std(-1).clamp(min=1e-30).tolist()]
         positions.append(

@@ -1,6 +1,7 @@
 """Tolerances, from how far rounding alone moves PyTorch's own results."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,18 +45,20 @@ class Noise:
     limitations: list[str]
 
 
-def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference) -> Noise:
+def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference, expected: Tensor) -> Noise:
+    """Measure each kind of rounding against `expected`, the float32 `lens_logits` at the reference's positions."""
+    errors_of = partial(_errors, loaded, lens, reference, expected)
     dtype, quantize = reference.storage.dtype, reference.storage.quantize
-    single = _errors(loaded, lens, reference, reference.exact, "float32")
+    single = errors_of(reference.exact, "float32")
     checks = [_checked("float32_noise", single, "this model is too sensitive to rounding to be validated")]
     exact = _tolerances(single, _MARGIN, _MARGIN, Tolerances(_FLOOR, _RMS_FLOOR, _FLOOR))
     if reference.rounded is None or reference.rounded_alone is None:
         return Noise(exact, exact, checks, [])
     if dtype == "float16" and reference.half_peak > _FLOAT16_MAX:
         raise LensportError("this model's activations overflow float16 in PyTorch; export it as bfloat16 or float32")
-    rounded = alone = _errors(loaded, lens, reference, reference.rounded, dtype)
+    rounded = alone = errors_of(reference.rounded, dtype)
     if loaded.structure.experts:
-        alone = _errors(loaded, lens, reference, reference.rounded_alone, dtype)
+        alone = errors_of(reference.rounded_alone, dtype)
     # 4-bit weights are widened to the dtype, and computed with as any others are.
     kind, remedy = ("int8", "export it without --quantize") if quantize == "int8" else (dtype, "export it as float32")
     checks.append(_checked(f"{kind}_agreement", alone, remedy, largest_value=reference.half_peak))
@@ -65,14 +68,14 @@ def measure_noise(loaded: LoadedModel, lens: JacobianLens, reference: Reference)
 
 
 def _errors(
-    loaded: LoadedModel, lens: JacobianLens, reference: Reference, other: Tensor, dtype: Precision
+    loaded: LoadedModel, lens: JacobianLens, reference: Reference, expected: Tensor, other: Tensor, dtype: Precision
 ) -> Tolerances:
-    """Of `other` `[blocks, length, width]`, read through a head that is rounded to `dtype`."""
+    """Measure the residuals `other` `[blocks, length, width]`, read through a head that is rounded to `dtype`."""
     structure, real = loaded.structure, torch.from_numpy(loaded.text.prompter.vocabulary.real)
-    single, pins = reference.residuals[:, reference.positions], golden_pins(loaded, reference)
+    pins = golden_pins(loaded, reference)
     largest = rms = 0.0
-    for ours, theirs in zip(other[:, reference.positions].unbind(1), single.unbind(1), strict=True):
-        moved, original = lens_logits(structure, lens, ours, dtype), lens_logits(structure, lens, theirs)
+    found = lens_logits(structure, lens, other[:, reference.positions], dtype)
+    for moved, original in zip(found, expected, strict=True):
         largest = max(largest, deviation(moved[:, real], original[:, real]))
         gaps = torch.cat(golden_values(moved, real, pins), 1) - torch.cat(golden_values(original, real, pins), 1)
         scaled = gaps / original[:, real].std(-1, keepdim=True).clamp(min=1e-30)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lensport.errors import LensportError
+from lensport_exporter import overrides
 from lensport_exporter.layers.quantization import Storage
 from lensport_exporter.layers.widening import as_held
 from lensport_exporter.lenses.transports import JacobianLens
@@ -66,11 +67,11 @@ def run_reference(loaded: LoadedModel, storage: Storage) -> Reference:
     end = min(GOLDEN_LENGTH, len(token_ids))
     positions = sorted({0, min(5, end - 1), min(7, end - 1), end // 2, end - 1, len(token_ids) - 1})
     routes: dict[torch.nn.Module, Route] = {}
-    residuals = run(quantized(), routed(structure, routes))
+    with quantized(), routed(structure, routes), overrides.taps(structure.blocks) as outputs:
+        logits = structure.model(input_ids=torch.tensor([token_ids]), use_cache=False).logits
+    residuals = torch.cat(outputs)
     if not residuals.isfinite().all():
         raise LensportError("this model's residuals are not finite in PyTorch")
-    with quantized():
-        logits = structure.model(input_ids=torch.tensor([token_ids]), use_cache=False).logits
     rounded = alone = None
     peaks = [0.0]
     if rounds:
@@ -107,13 +108,16 @@ def probe_ids(loaded: LoadedModel) -> list[int]:
 def lens_logits(
     structure: ModelStructure, lens: JacobianLens, residuals: Tensor, dtype: Precision = "float32"
 ) -> Tensor:
-    """From one position's `[blocks, width]` to `[sites * modes, vocabulary]`, the Jacobian lens first."""
+    """Read `residuals` `[blocks, positions, width]` as `[positions, sites * modes, vocabulary]`, Jacobian lens first.
+
+    The positions are read together because converting the unembedding costs more than one position's products.
+    """
     rows = []
     for block in lens.blocks:
         last = block == structure.depth - 1
         projected = residuals[block] if last else torch.from_numpy(lens.project(block, residuals[block].numpy()))
         rows += [projected, residuals[block]]
-    return structure.head(torch.stack(rows), getattr(torch, dtype))
+    return structure.head(torch.stack(rows, 1), getattr(torch, dtype))
 
 
 def deviation(ours: Tensor, theirs: Tensor) -> float:

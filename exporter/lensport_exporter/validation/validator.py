@@ -25,8 +25,8 @@ from lensport_exporter.validation.fixture import with_fixture
 from lensport_exporter.validation.golden import golden_cases
 from lensport_exporter.validation.gradient import finite_difference
 from lensport_exporter.validation.noise import Noise, measure_noise
-from lensport_exporter.validation.parity import decoder_parity, logit_parity, other_decoder_parity
-from lensport_exporter.validation.reference import run_reference
+from lensport_exporter.validation.parity import decoder_parity, logit_parity, other_decoder_parity, run_probe
+from lensport_exporter.validation.reference import lens_logits, run_reference
 from lensport_exporter.validation.shift import quantization_shift
 from lensport_schemas.reports import Check, Golden, GoldenCase, Validation
 
@@ -34,7 +34,10 @@ REPLAY_SLOTS = 3
 
 
 class Validator:
-    """What does not depend on the lens is computed once, and serves both before and after a fit."""
+    """Checks a bundle against PyTorch.
+
+    What does not depend on the lens is computed once, and serves the checks both before and after a fit.
+    """
 
     def __init__(self, loaded: LoadedModel, storage: Storage) -> None:
         self._loaded, self._dtype, self._quantize = loaded, storage.dtype, storage.quantize
@@ -43,17 +46,18 @@ class Validator:
 
     @torch.no_grad()
     def validate(self, bundle: Bundle, lens: JacobianLens) -> Validation:
-        """Also writes the report and the golden values into the bundle's folder."""
+        """Run every check, and write the report and the golden values into the bundle's folder."""
         loaded, reference, stage = self._loaded, self.reference, stage_notes("Validating")
         checks = [text.tokenizer_parity(loaded, bundle.prompter), text.chat_parity(loaded, bundle.prompter)]
         checks += loaded.checks
-        noise = measure_noise(loaded, lens, reference)
+        expected = lens_logits(loaded.structure, lens, reference.residuals[:, reference.positions])
+        noise = measure_noise(loaded, lens, reference, expected)
         stage("computing the golden values")
         golden = Golden(
             dtype=self._dtype,
             tolerance=noise.stored.logits,
             rms_tolerance=noise.stored.rms,
-            cases=golden_cases(loaded, lens, reference),
+            cases=golden_cases(loaded, reference, expected),
         )
         (bundle.folder / layout.GOLDEN).parent.mkdir(exist_ok=True)
         golden = with_fixture(golden, bundle, loaded, lens, reference)
@@ -83,7 +87,7 @@ class Validator:
         return report
 
     def _cpu_checks(self, bundle: Bundle, lens: JacobianLens, noise: Noise) -> list[Check]:
-        """Of the decoder that a CPU serves with, and of the portable one if that is another."""
+        """Check the decoder that a CPU serves with, and the portable one if that is another."""
         reference, provider = self.reference, CpuProvider(bundle, validation_options())
         size = (REPLAY_SLOTS, len(reference.token_ids))
         runner = ModelRunner(provider.portable(*size), bundle)
@@ -96,15 +100,16 @@ class Validator:
             del runner
             runner = ModelRunner(provider.fused(*size), bundle)
             exact = noise.stored if self._quantize == "int8" else noise.exact
+        runs = run_probe(runner, lens, reference)
         return [
-            *decoder_parity(runner, lens, reference, exact.residuals),
-            logit_parity(runner, provider.dense_readout(), self._loaded, lens, reference, exact.logits),
+            *decoder_parity(runs, lens, reference, exact.residuals),
+            logit_parity(runs, provider.dense_readout(), self._loaded, lens, reference, exact.logits),
             replay_check("golden_replay", runner, bundle, bundle.golden.cases),
             *checks,
         ]
 
     def _gpu_checks(self, bundle: Bundle, lens: JacobianLens, noise: Noise) -> list[Check]:
-        """Of CUDA's graphs, and of WebGPU's if the bundle has those."""
+        """Check CUDA's graphs, and WebGPU's if the bundle has those."""
         paths: dict[str, type[CpuProvider]] = {"gpu_graphs": EmulatedCuda}
         if bundle.manifest.lensport.webgpu_states:
             paths["webgpu_graphs"] = EmulatedWebGpu

@@ -15,7 +15,7 @@ from lensport_exporter import overrides
 from lensport_exporter.fit.residency import resident
 from lensport_exporter.layers.attention import Attention
 from lensport_exporter.layers.experts import as_experts
-from lensport_exporter.layers.linear import as_linear
+from lensport_exporter.layers.linear import as_linear, without_products
 from lensport_exporter.model.structure import ModelStructure
 
 # Past this many tokens a product runs at full rate, and more only costs memory.
@@ -84,7 +84,7 @@ class BlockStream:
             inputs.append(args[0] if args else None)
             self._outputs.append(output)
 
-        with structure.attending(attend), overrides.hooks(structure.blocks, keep):
+        with structure.attending(attend), overrides.hooks(structure.blocks, keep), without_products(structure.linears):
             residuals = structure.residuals(torch.tensor([token_ids], device=structure.model.device))
         for before, after in zip(residuals, inputs[1:], strict=False):
             if after is None or not torch.equal(before.to(after), after):
