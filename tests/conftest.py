@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import lensport
-from tests.support import commands, tiny
+from tests.support import commands, tiny, traces
 from tests.support.environments import ROOT
 from tests.support.oracle import Oracle
 
@@ -55,6 +55,12 @@ def cache_folder(once):
     """The tests leave the user's own cache alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LENSPORT_CACHE", str(once(lambda path: path.mkdir(), "cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_traces():
+    with traces.shared():
         yield
 
 

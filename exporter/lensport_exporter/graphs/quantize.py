@@ -41,9 +41,8 @@ def _token_rows(head: StoredHead, ids: Tensor) -> Tensor:
 def _balance(head: StoredHead, ids: Tensor, residuals: Tensor) -> _Basis:
     """The basis in which tokens and rows have the same second moments, which makes rounding errors least."""
     parts = ids.split(_ROWS_AT_ONCE)
-    mean = (
-        torch.stack([_token_rows(head, part).sum(0, dtype=torch.float64) for part in parts]).sum(0) / len(ids)
-    ).float()
+    sums = [_token_rows(head, part).sum(0, dtype=torch.float64) for part in parts]
+    mean = (torch.stack(sums).sum(0) / len(ids)).float()
     covariance = torch.zeros(len(mean), len(mean), dtype=torch.float64)
     for part in parts:
         centered = _token_rows(head, part) - mean

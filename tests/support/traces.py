@@ -1,0 +1,25 @@
+"""Trace each architecture once. Many tests export the same tiny model with other options, or with other weights."""
+
+from unittest import mock
+
+from onnx_ir.tensor_adapters import TorchTensor
+
+from lensport_exporter.graphs import trace
+
+
+def shared():
+    """Meanwhile, a model with the settings of an earlier one gets a copy of that one's graph, with its own weights."""
+    graphs, to_onnx = {}, trace._to_onnx
+
+    def remembering(module, example):
+        tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers())
+        settings = module.model.config.to_dict() | {"_name_or_path": None}
+        key = repr((type(module.model), settings, list(tensors)))
+        if key not in graphs:
+            graphs[key] = to_onnx(module, example)
+        model = graphs[key].clone()
+        for name in model.graph.initializers.keys() & tensors.keys():
+            model.graph.initializers[name].const_value = TorchTensor(tensors[name].detach(), name)
+        return model
+
+    return mock.patch.object(trace, "_to_onnx", remembering)
