@@ -47,9 +47,9 @@ def add_lens(
 ) -> str:
     """Make a bundle with the stored `lenses` added, and one fitted lens if `options` has a `method`."""
     options = {key: value for key, value in options.items() if value not in (None, [], ())}
-    fitted = None
+    recipe = None
     if "method" in options:
-        fitted = _recipe(options.pop("model", ""), options | {"threads": threads})
+        recipe = _recipe(options.pop("model", ""), options | {"threads": threads})
     elif unused := [*options, *(["name"] if name else [])]:
         raise LensportError(f"--{unused[0].replace('_', '-')} is for a lens that is fitted, so it goes with --method")
     elif not lenses:
@@ -60,7 +60,7 @@ def add_lens(
         bundle,
         lenses or [],
         Path(out),
-        fitted=fitted and pipeline.FittedLens(name or fitted.fit.method, fitted),
+        fitted=None if recipe is None else pipeline.FittedLens(name or recipe.fit.method, recipe),
         allow_other_model=bool(allow_other_model),
         threads=threads,
     )

@@ -105,7 +105,7 @@ class _Recorder(TorchFunctionMode):
         return record.output
 
     def place(self, op: str, index: int, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-        self.placed.append(Placed(self._running and self._running.index, op, index))
+        self.placed.append(Placed(None if self._running is None else self._running.index, op, index))
         self._note(op, inputs)
         return torch.zeros(tuple(shape))
 
@@ -174,12 +174,16 @@ def expand_repeats(graph: ir.Graph, repeats: Repeats, traced: nn.Module, blocks:
             # A node that reads only shared values, such as the rotary angles, serves the copy too.
             if node.domain == DOMAIN or any(value in copies for value in node.inputs):
                 graph.insert_before(repeat, _copy(node, copies, indices, f"@{index}"))
-        repeat.outputs[0].replace_all_uses_with(copies[site.inputs[0]])
-        graph.remove(repeat, safe=True)
+        _replace(graph, repeat, copies[site.inputs[0]])
     for first in set(repeats.first_of.values()):
         enter = marks["Enter", first]
-        enter.outputs[0].replace_all_uses_with(enter.inputs[0])
-        graph.remove(enter, safe=True)
+        _replace(graph, enter, enter.inputs[0])
+
+
+def _replace(graph: ir.Graph, node: ir.Node, value: ir.Value | None) -> None:
+    assert value is not None
+    node.outputs[0].replace_all_uses_with(value)
+    graph.remove(node, safe=True)
 
 
 def _owned(block: nn.Module) -> list[tuple[str, Tensor]]:

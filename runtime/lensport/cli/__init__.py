@@ -1,5 +1,7 @@
 """The `lensport` command. Other packages add subcommands through the `lensport.commands` entry points."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -49,6 +51,8 @@ def create_cli() -> typer.Typer:
 def main() -> None:
     """A user's mistake is one line on stderr and a non-zero exit."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # At exit, Python would spend a second or two searching PyTorch's modules for garbage.
+    atexit.register(gc.freeze)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
