@@ -1,12 +1,16 @@
 """Trace each architecture once. Many tests export the same tiny model with other options, or with other weights."""
 
+import functools
+from contextlib import contextmanager
 from unittest import mock
 
 from onnx_ir.tensor_adapters import TorchTensor
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from lensport_exporter.graphs import trace
 
 
+@contextmanager
 def shared():
     """Meanwhile, a model with the settings of an earlier one gets a copy of that one's graph, with its own weights."""
     graphs, to_onnx = {}, trace._to_onnx
@@ -22,4 +26,9 @@ def shared():
             model.graph.initializers[name].const_value = TorchTensor(tensors[name].detach(), name)
         return model
 
-    return mock.patch.object(trace, "_to_onnx", remembering)
+    # PyTorch would parse the source of all its ONNX operators again for each trace.
+    registry = mock.patch.object(
+        ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    )
+    with mock.patch.object(trace, "_to_onnx", remembering), registry:
+        yield
