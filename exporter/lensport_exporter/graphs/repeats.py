@@ -7,7 +7,8 @@ then holds a `Repeat` placeholder for each later block of a kind, and `expand_re
 first one's nodes.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -139,8 +140,9 @@ class _Recorder(TorchFunctionMode):
         return "shared", id(tensor)
 
 
-def block_stand_ins(blocks: list[nn.Module], repeats: Repeats, place: Place) -> dict[nn.Module, Callable[..., Any]]:
-    """Forward functions for the trace. A repeated block becomes `Repeat`, and the one it repeats starts at `Enter`."""
+@contextmanager
+def standing_in(blocks: list[nn.Module], repeats: Repeats, place: Place) -> Iterator[None]:
+    """Meanwhile, a repeated block is only a `Repeat` placeholder, and the block that it repeats starts with `Enter`."""
 
     def enter(index: int, forward: Callable[..., Any], residual: Tensor, *args: Any, **kwargs: Any) -> Any:
         return forward(place("Enter", index, [residual], residual.shape), *args, **kwargs)
@@ -150,10 +152,26 @@ def block_stand_ins(blocks: list[nn.Module], repeats: Repeats, place: Place) -> 
         return result if isinstance(usual, Tensor) else (result, *usual[1:])
 
     forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for index, first in repeats.first_of.items():
-        forwards[blocks[index]] = partial(repeat, index)
-        forwards[blocks[first]] = partial(enter, first, blocks[first].forward)
-    return forwards
+    with ExitStack() as stack:
+        for index, first in repeats.first_of.items():
+            forwards[blocks[index]] = partial(repeat, index)
+            forwards[blocks[first]] = partial(enter, first, blocks[first].forward)
+            stack.enter_context(_unregistered_children(blocks[index]))
+        with overrides.forwards(forwards):
+            yield
+
+
+@contextmanager
+def _unregistered_children(block: nn.Module) -> Iterator[None]:
+    """Make a block's layers plain attributes, since the tracer spends time on every registered weight, used or not."""
+    children = dict(block.named_children())
+    with overrides.attribute(block, "_modules", {}):
+        vars(block).update(children)
+        try:
+            yield
+        finally:
+            for name in children:
+                del vars(block)[name]
 
 
 def expand_repeats(graph: ir.Graph, repeats: Repeats, traced: nn.Module, blocks: list[nn.Module]) -> None:

@@ -23,7 +23,7 @@ from lensport_exporter import overrides
 from lensport_exporter.builder import OPSET, Value
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.graphs.repeats import DOMAIN as DOMAIN
-from lensport_exporter.graphs.repeats import Place, block_stand_ins, expand_repeats, find_repeats
+from lensport_exporter.graphs.repeats import Place, expand_repeats, find_repeats, standing_in
 from lensport_exporter.layers.activation import ACTIVATIONS
 from lensport_exporter.layers.experts import by_position
 from lensport_exporter.layers.linear import without_products
@@ -144,7 +144,7 @@ def _export(structure: ModelStructure, originals: dict[int, Tensor]) -> onnx_ir.
         # Attention and recurrent layers are numbered as they run, so their numbers come from that run of every block.
         traced = (each for each in repeats.placed if each.block not in repeats.first_of)
         blocks = _Blocks(structure, lambda op, _, inputs, shape: _placeholder(op, next(traced).index, inputs, shape))
-        with overrides.forwards(block_stand_ins(structure.blocks, repeats, _placeholder)):
+        with standing_in(structure.blocks, repeats, _placeholder):
             model = _to_onnx(blocks.eval(), example)
         expand_repeats(model.graph, repeats, blocks, structure.blocks)
     return model
