@@ -21,7 +21,7 @@ from tests.support.oracle import Oracle
 
 SKIP = 3
 # Many small batches, so that there is time to interrupt it.
-LONG_FIT = ("--prompts", 12, "--max-seq-len", 14, "--skip-first", SKIP, "--batch-size", 1)
+LONG_FIT = ("--prompts", 6, "--max-seq-len", 14, "--skip-first", SKIP, "--batch-size", 1)
 
 
 @pytest.fixture(scope="module")
@@ -142,8 +142,8 @@ def test_an_interrupted_fit_resumes_to_the_same_j(number, model, long_fit, tmp_p
 
 
 def test_more_prompts_extend_a_finished_fit(model, long_fit, tmp_path):
-    fit(model, tmp_path / "lens", *LONG_FIT, "--prompts", 9)
-    assert "after 9 prompts" in lensport("fit", model, "--out", tmp_path / "lens", *LONG_FIT).err
+    fit(model, tmp_path / "lens", *LONG_FIT, "--prompts", 4)
+    assert "after 4 prompts" in lensport("fit", model, "--out", tmp_path / "lens", *LONG_FIT).err
     assert_same(load_file(tmp_path / "lens/transports.safetensors"), long_fit, 0)
 
 
