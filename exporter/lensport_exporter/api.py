@@ -55,12 +55,12 @@ def add_lens(
     elif not lenses:
         raise LensportError("give a stored lens as NAME=SOURCE, or --method to fit one")
     with export_extra():
-        from lensport_exporter import pipeline
-    return pipeline.add_lenses(
+        from lensport_exporter import extension
+    return extension.add_lenses(
         bundle,
         lenses or [],
         Path(out),
-        fitted=None if recipe is None else pipeline.FittedLens(name or recipe.fit.method, recipe),
+        fitted=None if recipe is None else extension.FittedLens(name or recipe.fit.method, recipe),
         allow_other_model=bool(allow_other_model),
         threads=threads,
     )

@@ -80,7 +80,11 @@ def _export_thin(folder, shape, options):
     lens = {"J": {block: torch.eye(THIN_WIDTH) for block in blocks}, "source_layers": blocks, "d_model": THIN_WIDTH}
     torch.save(lens | {"n_prompts": 1}, folder / "lens.pt")
     skipped = {"Validator": mock.MagicMock(), "write_screen": mock.DEFAULT, "model_card": lambda *_: ""}
-    with mock.patch.multiple("lensport_exporter.pipeline", **skipped):
+    skipped |= {
+        "write_attribution": lambda *_: None,
+        "checked_attribution": lambda bundle, report, *_: (bundle.manifest, report),
+    }
+    with mock.patch.multiple("lensport_exporter.assembly", **skipped):
         lensport(
             "export", model, "--lens", folder / "lens.pt", "--dtype", "bfloat16", *options, "--out", folder / "bundle"
         )

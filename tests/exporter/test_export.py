@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import lensport as api
-from lensport_exporter import atomic, pipeline
+from lensport_exporter import assembly, atomic
 from lensport_exporter.fit.checkpoint import Checkpoint
 from lensport_exporter.graphs import lowering
 from lensport_exporter.layers import weights
@@ -96,7 +96,7 @@ def test_a_full_disk_keeps_the_old_bundle_and_the_fit(model, bundle, scratch_bun
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(pipeline, "seal", full)
+    monkeypatch.setattr(assembly, "seal", full)
     line = refusal("export", model, "--out", scratch_bundle, *QUICK_FIT)
     assert "No space left" in line
     assert str(scratch_bundle) in line

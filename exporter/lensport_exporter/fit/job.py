@@ -44,12 +44,15 @@ class FitJob:
     sets: list[EvaluationSet]
 
     def model_device(self, device: torch.device) -> torch.device:
-        """Where to load the model. A mean-field fit moves one block at a time, but sampling prompts needs them all."""
+        """Choose where to load the model.
+
+        A mean-field fit moves one block at a time to the device, but sampling its prompts needs all of them there.
+        """
         return torch.device("cpu") if self.settings.method in MEAN_FIELD_METHODS and self.texts is not None else device
 
 
 def prepare_fit(settings: FitSettings, folder: Path) -> FitJob:
-    """Every check that needs no model, so that a slip is reported at once."""
+    """Check the settings and read the corpus. This needs no model, so a slip is reported at once."""
     if settings.max_seq_len < settings.skip_first + 2:
         raise LensportError(
             f"--max-seq-len {settings.max_seq_len} leaves no position after --skip-first {settings.skip_first}"
@@ -91,7 +94,7 @@ def _prompts_needed(settings: FitSettings) -> int:
 
 
 def open_checkpoint(loaded: LoadedModel, job: FitJob, folder: Path) -> Checkpoint:
-    """The folder's fit if this job continues it, or else an empty one."""
+    """Open the folder's fit, or start an empty one. A fit with other settings is refused."""
     identity, libraries = _identity(loaded, job), versions.versions(versions.FIT)
     if not (folder / CHECKPOINT).exists():
         return Checkpoint.empty(identity, libraries, loaded.structure.width)
@@ -119,7 +122,7 @@ def continues(loaded: LoadedModel, job: FitJob, folder: Path) -> bool:
 
 
 def _tokenized(loaded: LoadedModel, texts: list[str | Transcript], progress: Progress) -> list[list[int]]:
-    """A chat goes through the model's template, with its last turn closed."""
+    """Tokenize the corpus. A chat goes through the model's template, with its last turn closed."""
     length, prompter = progress.identity.max_seq_len, loaded.text.prompter
     prompts = []
     for number, text in enumerate(texts, 1):
@@ -135,7 +138,7 @@ def _tokenized(loaded: LoadedModel, texts: list[str | Transcript], progress: Pro
 
 
 def fit_lens(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGroup) -> JacobianLens | None:
-    """The leader writes the lens and returns it. The others of a group only compute."""
+    """Run the fit to its end. A group's leader writes the lens and returns it, and the others return None."""
     lens = (_fit_mean_field if job.settings.method in MEAN_FIELD_METHODS else _fit_exact)(loaded, job, folder, group)
     if lens is not None:
         write_lens(folder, lens)
@@ -186,6 +189,7 @@ def _fit_exact(loaded: LoadedModel, job: FitJob, folder: Path, group: ProcessGro
 
 
 def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
+    """Check the settings against the model, and collect those that must not change when a fit is resumed."""
     settings, depth = job.settings, loaded.structure.depth
     target = depth - 1 if settings.target_block is None else settings.target_block
     for flag, blocks in (("--sites", settings.sites or []), ("--target-block", [target])):
@@ -216,6 +220,7 @@ def _identity(loaded: LoadedModel, job: FitJob) -> Identity:
 
 
 def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, folder: Path) -> Checkpoint:
+    """Give the checkpoint this job's prompts, and J++ its clusters, and save it."""
     progress, prompter = checkpoint.progress, loaded.text.prompter
     skip = progress.identity.skip_first
     settings, unclustered = job.settings, job.settings.method == "jpp" and not checkpoint.clusters.size
@@ -253,7 +258,7 @@ def _with_prompts(checkpoint: Checkpoint, loaded: LoadedModel, job: FitJob, fold
 
 
 def _sampled(checkpoint: Checkpoint, loaded: LoadedModel, count: int, folder: Path) -> list[list[int]]:
-    """The checkpoint keeps them as they come, since a CPU takes minutes over them."""
+    """Sample prompts from the model. They are saved as they come, since a CPU takes minutes over them."""
     prompts, identity, saved = checkpoint.progress.prompts, checkpoint.progress.identity, time.monotonic()
     model, length = loaded.structure.model, identity.max_seq_len
     with progress_bar("Sampling prompts", count * length, min(count, len(prompts)) * length) as show:

@@ -56,6 +56,12 @@ class ProcessGroup:
             distributed.reduce(tensor, dst=0)
 
 
+def set_threads(threads: int | None) -> None:
+    """Set the number of this process's CPU threads. None leaves the choice to PyTorch."""
+    if threads:
+        torch.set_num_threads(threads)
+
+
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 

@@ -1,6 +1,7 @@
 """Trace a model's blocks with `torch.onnx.export`, leaving a placeholder node for each part that we know.
 
-`lowering.py` fills those in. So the trace never sees the cache or the large weights, and stays quick.
+`lowering.py` fills those in, so the trace never sees the cache or the large weights. Of the blocks that are alike, only
+the first is traced, as `repeats.py` explains.
 """
 
 import contextlib
@@ -46,7 +47,11 @@ class Trace:
     tensors: dict[Value | None, Tensor]
 
     def packed_view(self, node: onnx_ir.Node) -> list[int] | None:
-        """If the node moves no value once the axis of tokens has length 1: its output's shape, the batch as -1."""
+        """Return the node's output shape if it is a mere reshape once the axis of tokens has length 1, or else None.
+
+        The fused decoder puts every token in the batch's axis, which is -1 here. For example, a transpose from
+        `[batch, tokens, 4, 8]` to `[batch, 4, tokens, 8]` then moves no value, and gives `[-1, 4, 1, 8]`.
+        """
         shape, ids = node.outputs[0].shape, self.inputs[0].shape
         if node.op_type not in ("Reshape", "Squeeze", "Unsqueeze", "Transpose") or shape is None or ids is None:
             return None
@@ -62,6 +67,7 @@ class Trace:
 
 
 def trace(structure: ModelStructure) -> Trace:
+    """Trace the model and simplify the graph, or say why the model can't be exported."""
     originals: dict[int, Tensor] = {}
     try:
         model = _export(structure, originals)
@@ -166,8 +172,10 @@ def _to_onnx(module: nn.Module, example: tuple[Tensor, Tensor]) -> onnx_ir.Model
 def _plain_parameters(
     structure: ModelStructure, replaced: set[nn.Module], originals: dict[int, Tensor]
 ) -> Iterator[None]:
-    """The tracer takes no `Widened` weight. One that is lowered apart gets a stand-in of one number, by whose address
-    it is found in `originals`. Any other that the text model could read is widened for the trace.
+    """Replace the `Widened` weights, which the tracer can't take, with plain ones.
+
+    A weight of a `replaced` layer gets a stand-in of one number, by whose address it is found again in `originals`.
+    Any other weight that the blocks could read is really widened.
     """
     read = {module for block in structure.blocks for module in block.modules()} - replaced
     with contextlib.ExitStack() as stack:

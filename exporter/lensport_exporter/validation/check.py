@@ -5,7 +5,7 @@ from lensport_schemas.reports import Check
 
 
 def check(name: str, tolerance: float, errors: dict[str, float], **context: float) -> Check:
-    """Raises unless every one of `errors` is within the tolerance. `context` is only recorded."""
+    """Record a passed check, or raise if any of `errors` is over the tolerance. `context` is only recorded."""
     for what, error in errors.items():
         if not error <= tolerance:
             raise LensportError(

@@ -50,7 +50,10 @@ class EmulatedWebGpu(SingleSequenceProvider, CpuProvider):
 
 @contextmanager
 def _emulated(path: Path) -> Iterator[Path]:
-    """Beside the original, since ONNX Runtime reads weights only from a graph's own folder."""
+    """Write a copy of a graph that a CPU can run.
+
+    It lies beside the original, since ONNX Runtime reads weights only from a graph's own folder.
+    """
     model, copy = ir.load(path), path.with_name(f".emulated-{path.name}")
     for node in list(model.graph):
         if node.op_type not in {*MOVING, "Cast", "Shape", "Identity"}:
@@ -66,7 +69,7 @@ def _emulated(path: Path) -> Iterator[Path]:
 
 
 def _replace_with_loop(graph: ir.Graph, node: ir.Node) -> None:
-    """For `MoE` or `QMoE` with a GELU gate, which the CPU lacks. The loop reads the same inputs as CUDA's kernel."""
+    """Replace a `MoE` or `QMoE` that has a GELU gate, which the CPU lacks, with a loop over the same inputs."""
     builder, quantized = GraphBuilder("loop", prefix=f"{node.name}."), None
     x, logits, *stored = node.inputs
     assert x is not None

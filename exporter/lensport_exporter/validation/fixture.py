@@ -16,13 +16,15 @@ from lensport_exporter.validation.reference import Reference
 from lensport_schemas.messages import TopToken
 from lensport_schemas.reports import Golden, GoldenReadout
 
-_SITE_TOP, _FINAL_TOP = 5, 8
+# The other server's fixture has this many top tokens for a site, and for the model's output.
+_SITE_TOP = 5
+_FINAL_TOP = 8
 
 
 def with_fixture(
     golden: Golden, bundle: Bundle, loaded: LoadedModel, lens: JacobianLens, reference: Reference
 ) -> Golden:
-    """For the short case, at the first, middle and last sites. Also writes the tensors."""
+    """Add the short case's top tokens at the first, middle and last sites to `golden`, and write its tensors."""
     vocabulary, head, model = loaded.text.prompter.vocabulary, loaded.structure.head, bundle.manifest.model
     token_ids, real = golden.cases[0].token_ids, torch.from_numpy(vocabulary.real)
     residuals = reference.residuals[:, : len(token_ids)]

@@ -9,7 +9,9 @@ from lensport_exporter.validation.check import rounded
 from lensport_exporter.validation.reference import GOLDEN_LENGTH, Reference
 from lensport_schemas.reports import GoldenCase, GoldenPosition
 
-_SHORT_LENGTH, _STEPS, _TOP = 8, 2, 3
+_SHORT_LENGTH = 8
+_STEPS = 2  # The tokens at the end of a case that count as generated.
+_TOP = 3
 
 
 def golden_cases(loaded: LoadedModel, reference: Reference, expected: Tensor) -> list[GoldenCase]:
@@ -44,11 +46,12 @@ def golden_cases(loaded: LoadedModel, reference: Reference, expected: Tensor) ->
 
 
 def golden_pins(loaded: LoadedModel, reference: Reference) -> list[int]:
+    """Choose the tokens to pin: one from the text, and the vocabulary's last, which shows any fault at its edge."""
     return [reference.token_ids[1], int(np.flatnonzero(loaded.text.prompter.vocabulary.real)[-1])]
 
 
 def golden_values(logits: Tensor, real: Tensor, pins: list[int]) -> tuple[Tensor, Tensor]:
-    """Each row's best logits, and those of its pins."""
+    """Return each row's best logits, and those of its pins."""
     return logits[:, real].topk(min(_TOP, int(real.sum()))).values, logits[:, pins]
 
 

@@ -1,4 +1,4 @@
-"""The fit's backward pass against central differences of the plain model in float64."""
+"""Check the fit's backward pass against central differences of the plain model in float64."""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,16 @@ from lensport_exporter.validation.check import check
 from lensport_exporter.validation.precision import Float64
 from lensport_schemas.reports import Check
 
-_LENGTH, _SKIP, _ROWS = 12, 3, 8
+# A short text and a few rows of J are enough, since every row takes the same path.
+_LENGTH = 12
+_SKIP = 3
+_ROWS = 8
 # A wrong rule errs by about its own size. Float32 alone costs pythia-70m 0.002.
 _TOLERANCE = 5e-2
 
 
 def finite_difference(structure: ModelStructure, token_ids: list[int]) -> Check:
-    """Moving the first block's output by `v` at every valid position moves the last's mean by `J v`."""
+    """Check that moving the first block's output by `v` at every valid position moves the last's mean by `J v`."""
     if structure.depth == 1:
         return Check(name="finite_difference", status="skip", measurements={}, tolerance=None)
     ids, rows = token_ids[:_LENGTH], min(_ROWS, structure.width)

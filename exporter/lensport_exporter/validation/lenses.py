@@ -1,4 +1,4 @@
-"""A further lens in the real runtime, against `J h` from its stored matrices. It needs no PyTorch model."""
+"""Check a further lens in the real runtime against `J h` from its stored matrices, without the PyTorch model."""
 
 from dataclasses import replace
 
@@ -16,10 +16,12 @@ from lensport_exporter.validation.validator import REPLAY_SLOTS, replay_check, v
 from lensport_schemas.reports import Check
 
 _TOLERANCE = 1e-4
+# A centred lens subtracts large means from each other, which loses digits.
+_CENTERED_TOLERANCE = 1e-2
 
 
 def further_lens_checks(bundle: Bundle, first: int) -> list[Check]:
-    """The golden replay proves the residuals, and then each lens from number `first` on is held to them."""
+    """Check the residuals by the golden replay, and then the projections of each lens from number `first` on."""
     case = bundle.golden.cases[0]
     provider = CpuProvider(bundle, validation_options())
     load = provider.portable if provider.why_not_fused() else provider.fused
@@ -36,7 +38,9 @@ def _projection_check(runner: ModelRunner, request: EngineRequest) -> Check:
     sequence = Sequence(replace(request, columns=columns), slots=(0,))
     ((_, output),) = run_alone(runner, [Chunk(sequence, len(request.token_ids))])
     runner.backend.decoder.release(0)
-    vectors, stored, errors = output.activations, read_stored(bundle.folder / lens.listed.artifact), []
+    vectors = output.activations  # [tokens, columns, width]: each site's projection, and then its residual
+    stored = read_stored(bundle.folder / lens.listed.artifact)
+    errors = []
     assert vectors is not None
     for index, block in enumerate(lens.listed.blocks[:-1]):
         matrix, residuals = stored.transports[block].double().numpy(), vectors[:, 2 * index + 1]
@@ -44,5 +48,5 @@ def _projection_check(runner: ModelRunner, request: EngineRequest) -> Check:
         if stored.target_mean is not None:
             expected += stored.target_mean.numpy() - matrix @ stored.source_means[block].numpy()
         errors.append(float(np.linalg.norm(vectors[:, 2 * index] - expected) / (np.linalg.norm(expected) + 1e-30)))
-    tolerance = _TOLERANCE if stored.target_mean is None else 100 * _TOLERANCE
+    tolerance = _TOLERANCE if stored.target_mean is None else _CENTERED_TOLERANCE
     return check(f"matrix_orientation ({lens.name})", tolerance, {"relative_error": float(np.max(errors))})

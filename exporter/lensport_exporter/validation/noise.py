@@ -1,4 +1,8 @@
-"""Tolerances, from how far rounding alone moves PyTorch's own results."""
+"""Find the tolerances of the checks, by measuring how far rounding alone moves PyTorch's own results.
+
+One fixed tolerance would be too tight for some models and too loose for others. So the model is run again with other
+rounding, in float64 and as a 16-bit device would, and each tolerance is a small multiple of the difference.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +19,14 @@ from lensport_exporter.validation.reference import Reference, deviation, lens_lo
 from lensport_schemas.recipe import Precision
 from lensport_schemas.reports import Check
 
-_FLOOR, _RMS_FLOOR = 2e-3, 1e-3
+# No tolerance is tighter than these, in standard deviations of a row of logits.
+_FLOOR = 2e-3
+_RMS_FLOOR = 1e-3
 # Two roundings of one computation differ by up to twice the noise, and other text may be noisier than the probe.
 _MARGIN = 8
 # A 16-bit error is the sum of many roundings, so it varies less. A mean over hundreds of logits varies least.
-_HALF_MARGIN, _HALF_RMS_MARGIN = 4, 3
+_HALF_MARGIN = 4
+_HALF_RMS_MARGIN = 3
 # Past this, the replay's tolerance would let through a graph that is slightly wrong.
 _MOST_RMS_NOISE = 0.1
 _NOTABLE_RMS_NOISE = 0.04
@@ -37,7 +44,7 @@ class Tolerances:
 
 @dataclass(frozen=True, slots=True)
 class Noise:
-    """`exact` is for float32 arithmetic on the stored weights, and `stored` for all of a dtype's rounding."""
+    """A model's tolerances. `exact` is for float32 arithmetic, and `stored` for all of its dtype's rounding."""
 
     exact: Tolerances
     stored: Tolerances

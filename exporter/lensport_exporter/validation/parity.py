@@ -1,4 +1,4 @@
-"""The graphs' residuals, projections and logits against PyTorch's, on the weights as they are stored."""
+"""Check the graphs' residuals, projections and logits against PyTorch's, on the weights as they are stored."""
 
 import itertools
 from dataclasses import dataclass

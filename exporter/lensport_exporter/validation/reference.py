@@ -24,15 +24,25 @@ _PROBE = (
 )
 GOLDEN_LENGTH = 32
 _LONGEST_WINDOW_RUN = 1024
+# These leave room for the last tokens, which are run one at a time, to lie past the golden text and past a window.
+_SHORTEST_PROBE = 41
+_PAST_THE_WINDOW = 17
+_FEWEST_DISTINCT_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """Each is `[blocks, length, width]`. `residuals` are the model's, with quantized weights if the bundle has them.
+    """The model's residuals `[blocks, length, width]` on the probe text, under several kinds of rounding.
 
-    `stored` has the other weights rounded too, `exact` is in float64, and `original` has no weight changed. `rounded`
-    also rounds all that a device does as it computes, and is None if nothing is. `rounded_alone` is that with no
-    token changing its experts. `half_peak` is the largest size of any 16-bit value.
+    Attributes:
+        positions: The positions at which logits are compared.
+        residuals: In float32, with quantized weights if the bundle has them.
+        stored: With all the weights rounded as the bundle stores them.
+        exact: As `residuals`, but computed in float64.
+        original: With no weight changed.
+        rounded: As `stored`, and with all that a device rounds as it computes. None if it rounds nothing.
+        rounded_alone: As `rounded`, but with every token keeping its experts.
+        half_peak: The largest magnitude of any 16-bit value.
     """
 
     storage: Storage
@@ -50,6 +60,7 @@ class Reference:
 
 @torch.no_grad()
 def run_reference(loaded: LoadedModel, storage: Storage) -> Reference:
+    """Run the model on the probe text, once for each kind of rounding."""
     structure, token_ids = loaded.structure, probe_ids(loaded)
 
     def quantized() -> AbstractContextManager[object]:
@@ -65,6 +76,7 @@ def run_reference(loaded: LoadedModel, storage: Storage) -> Reference:
         with quantized():
             token_ids = without_near_ties(structure, token_ids, np.flatnonzero(loaded.text.prompter.vocabulary.real))
     end = min(GOLDEN_LENGTH, len(token_ids))
+    # The first token, the ends of the short golden case's prompt and steps, two of the long case's, and the last token.
     positions = sorted({0, min(5, end - 1), min(7, end - 1), end // 2, end - 1, len(token_ids) - 1})
     routes: dict[torch.nn.Module, Route] = {}
     with quantized(), routed(structure, routes), overrides.taps(structure.blocks) as outputs:
@@ -95,12 +107,13 @@ def run_reference(loaded: LoadedModel, storage: Storage) -> Reference:
 
 
 def probe_ids(loaded: LoadedModel) -> list[int]:
-    """Long enough to pass the smallest sliding window, unless that would take too long."""
+    """Tokenize the probe text, and repeat it past the smallest sliding window, unless that would take too long."""
     structure, vocabulary = loaded.structure, loaded.text.prompter.vocabulary
     windows = [layer.window for layer in structure.attention if layer.window and layer.window <= _LONGEST_WINDOW_RUN]
-    length = min(structure.context, max(41, min(windows, default=0) + 17))
+    length = min(structure.context, max(_SHORTEST_PROBE, min(windows, default=0) + _PAST_THE_WINDOW))
     ids = [i for i in loaded.text.prompter.prompt_ids(_PROBE) if vocabulary.is_real(i)]
-    if len(set(ids)) < 8:
+    # A tokenizer for another script may know almost none of the text.
+    if len(set(ids)) < _FEWEST_DISTINCT_TOKENS:
         ids = np.random.default_rng(0).choice(np.flatnonzero(vocabulary.real), length).tolist()
     return (ids * length)[:length]
 
@@ -121,7 +134,7 @@ def lens_logits(
 
 
 def deviation(ours: Tensor, theirs: Tensor) -> float:
-    """The largest error in any row, over that row's standard deviation. Infinite if anything is not finite."""
+    """Return the largest error in any row, over that row's standard deviation. A NaN counts as infinite."""
     error = (ours - theirs).abs().amax(-1) / theirs.std(-1).clamp(min=1e-30)
     return float(error.nan_to_num(torch.inf, torch.inf).max())
 

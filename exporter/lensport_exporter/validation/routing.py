@@ -1,4 +1,7 @@
-"""Rounding can tip a router's near tie, and then one token takes another expert. That is no fault of an export."""
+"""Keep a mixture's near ties out of the checks.
+
+Rounding can tip a near tie in a router, and then a token takes another expert. That is no fault of the export.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -16,18 +19,20 @@ from lensport_exporter.model.structure import ModelStructure
 
 # Each token's experts and their weights.
 Route = tuple[Tensor, Tensor]
-_TRIALS, _MOST_CHANGES, _MOST_ROUTERS = 8, 300, 8
+_TRIALS = 8  # Noisy copies of the probe that are run to find its ties.
+_MOST_CHANGES = 300
+_MOST_ROUTERS = 8  # A model with more routers counts as deep.
 # Several times the rounding of bfloat16, or of a quantized product's input.
 _JITTER = 2**-8
 
 
 def routed(structure: ModelStructure, routes: dict[nn.Module, Route]) -> AbstractContextManager[None]:
-    """Experts take the route that `routes` has for them. Where it has none, it gets the router's."""
+    """Make experts take the route that `routes` has for them. Where it has none, record the router's choice in it."""
     return _rerouted(structure, routes.setdefault)
 
 
 def without_near_ties(structure: ModelStructure, token_ids: list[int], choices: NDArray[np.int64]) -> list[int]:
-    """The probe, with each token that noise would send to other experts changed for one of `choices`.
+    """Return the probe, with each token that noise would send to other experts changed for one of `choices`.
 
     In a deep model nearly every token has such a tie somewhere, and the probe is kept. There the changes of route are
     many and small, so they are part of the noise that is measured.
@@ -42,7 +47,10 @@ def without_near_ties(structure: ModelStructure, token_ids: list[int], choices: 
 
 
 def _near_ties(structure: ModelStructure, token_ids: list[int]) -> list[int]:
-    """Noisy copies run beside a clean one, and are held to its routes, so that one tie does not upset later tokens."""
+    """Find the positions at which noise changes a route.
+
+    Noisy copies run beside a clean one and are held to its routes, so that one tie does not upset later tokens.
+    """
     generator, copies, length = torch.Generator().manual_seed(0), 1 + _TRIALS, len(token_ids)
     tied = torch.zeros(length, dtype=torch.bool)
 

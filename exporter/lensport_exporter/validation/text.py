@@ -1,4 +1,4 @@
-"""The runtime's tokenizer and chat template against transformers'."""
+"""Check the runtime's tokenizer and chat template against transformers'."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,7 +40,7 @@ def tokenizer_parity(loaded: LoadedModel, prompter: Prompter) -> Check:
 
 
 def chat_parity(loaded: LoadedModel, prompter: Prompter) -> Check:
-    """A chat that the template refuses must be refused on both sides."""
+    """Compare the tokens of some chats. A chat that the template refuses must be refused on both sides."""
     if "default" not in prompter.templates:
         return Check(name="chat_parity", status="skip", measurements={}, tolerance=None)
     wrong = 0
