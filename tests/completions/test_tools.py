@@ -3,11 +3,19 @@
 import json
 from unittest import mock
 
+import numpy as np
 import openai
 import pytest
 
 from lensport.bundle.folder import open_bundle
+from lensport.completions.choice import Choice
+from lensport.completions.parsing.parser import ToolCall
+from lensport.completions.requests import CompletionChecker
+from lensport.concepts.file import ConceptEntry
+from lensport.engine.request import RequestOutput
+from lensport.monitoring.monitor import Monitor
 from lensport.text.prompts import Prompter
+from lensport_schemas.requests import Concept
 from tests.support.bundles import jobs_of
 from tests.support.openai_client import HELLO, chat, connected, dictating, gist, streamed_chat
 
@@ -79,6 +87,20 @@ def test_an_answer_with_calls_can_be_sent_back_as_it_came(served):
     calls = "".join(f'<tool_call>{{"arguments": {own}, "name": "say"}}</tool_call>' for _, own in (FIRST, SECOND))
     assert prompt == f"say;<user>Hello</s><assistant>{calls}</s><tool>said</s><assistant><think>"
     assert not jobs_of(app)
+
+
+def test_a_call_in_which_the_monitor_stops_the_model_is_withheld(served):
+    """The flagged token is the second call's closing tag, so that call's JSON is whole."""
+    service = served[1].service
+    plan = CompletionChecker(service, max_choices=1, max_logprobs=0).chat({"messages": HELLO, "tools": TOOLS})
+    token_ids = plan.prompts[0].request.token_ids + service.bundle.prompter.text_ids(SAID)
+    entry = ConceptEntry(Concept("any", terms=["a"], sites=["block.000.post"]), threshold=1, action="stop")
+    choice = Choice(plan, 0, service.bundle.prompter, Monitor(service, [entry], lens=0, keep=0, prefix_cache=False))
+    scores = np.zeros((len(token_ids), 1, 1), np.float32)
+    scores[-1] = 2
+    delta = choice.read(RequestOutput(0, token_ids, np.arange(len(token_ids)), scores=scores))
+    assert [part for part in delta.parts if isinstance(part, ToolCall)] == [ToolCall(*FIRST)]
+    assert (delta.parts[-1], delta.finish_reason) == (ToolCall(*FIRST), "content_filter")
 
 
 def test_a_message_that_the_template_would_drop_is_refused(served):

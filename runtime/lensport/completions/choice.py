@@ -68,7 +68,9 @@ class Choice:
             self._watch.close()
 
     def _ended(self, delta: Delta, reason: str) -> Delta:
-        parts = delta.parts + self._parser.finish()
+        # An agent must not be handed the call in which the monitor has stopped the model, even if it would parse.
+        withholds_call = reason == "content_filter" and self._parser.within_call
+        parts = delta.parts + ([] if withholds_call else self._parser.finish())
         calls = [place for place, part in enumerate(parts) if isinstance(part, ToolCall)]
         if self._plan.single_call and calls:
             parts = parts[: calls[0] + 1]

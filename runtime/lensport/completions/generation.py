@@ -1,6 +1,7 @@
 """Run a plan's choices through the engine, several at a time, and yield their deltas as they come."""
 
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
@@ -52,15 +53,23 @@ class Generation:
         self._changed = threading.Event()
 
     def deltas(self, patience: float | None = None) -> Generator[Delta | None, None, None]:
-        """Yields None after each `patience` seconds of silence, and raises the error of any choice that fails."""
+        """Yields None after each `patience` seconds of silence, and raises the error of any choice that fails.
+
+        The engine may well be busy during a silence, with a long prompt or with a tool call that is held back.
+        """
         self._start_choices()
+        last_yield = time.monotonic()
         while self._running:
             self._changed.clear()
             progress = [delta for each in list(self._running) if (delta := self._advance(each)) is not None]
             self._start_choices()
-            yield from (delta for delta in progress if not delta.is_empty)
-            if not progress and not self._changed.wait(patience):
-                yield None
+            ready = [delta for delta in progress if not delta.is_empty]
+            time_left = None if patience is None else patience - (time.monotonic() - last_yield)
+            if ready or (time_left is not None and time_left <= 0):
+                yield from ready or [None]
+                last_yield = time.monotonic()
+            elif not progress:
+                self._changed.wait(time_left)
 
     def close(self) -> None:
         """Stop the choices that are still running."""

@@ -49,6 +49,10 @@ class HarmonyParser(AnswerParser):
         is_plain = self._header and not self._has_messages and "<|channel|>" not in self._header
         return [Content(self._header)] if is_plain else parts
 
+    @property
+    def within_call(self) -> bool:
+        return bool(self._arguments)
+
     def _from_body(self, text: str, *, ends: bool) -> list[Part]:
         recipient = _RECIPIENT.search(self._header) if self._has_tools else None
         if recipient is None:

@@ -50,6 +50,11 @@ class AnswerParser:
         """Give what was held back. A call that is malformed or cut short comes back as content, so nothing is lost."""
         return []
 
+    @property
+    def within_call(self) -> bool:
+        """Whether the text so far ends in a tool call that has not been given out."""
+        return False
+
 
 class Scanner:
     """Text that has arrived and is not yet parsed. Once it has `ended`, no more will come."""

@@ -51,6 +51,10 @@ class TaggedParser(AnswerParser):
         keeps_space = self._space and not self._has_called and self._state != self._in_reasoning
         return [*parts, Content(self._space)] if keeps_space else parts
 
+    @property
+    def within_call(self) -> bool:
+        return self._state == self._in_call
+
     def _at_start(self) -> None:
         """Reasoning counts only at the start, so that an answer may speak of its tags."""
         opening = "" if self._tags is None else self._tags.opening + self._tags.label
