@@ -24,10 +24,12 @@ from lensport.text.prompts import Prompter
 
 Doubles = NDArray[np.float64]
 COMPONENTS = 128
-# Of the mean variance, added in every direction before whitening.
+# This share of the mean variance is added in every direction before whitening.
 RIDGE = 0.1
-# The first positions are attention sinks. A later sink shows by a norm this many times the median.
-SKIPPED_POSITIONS, SINK_NORM = 4, 10
+# The first positions are attention sinks.
+SKIPPED_POSITIONS = 4
+# A later sink shows by a norm this many times the median.
+SINK_NORM = 10
 # A model wider than this is measured at this many positions of each half, which bounds the background's size.
 _MOST_ROWS = 1024
 # No text is read further than this, so all larger contexts give the same background.
@@ -36,10 +38,10 @@ LONGEST_TEXT = 1024
 
 @dataclass(frozen=True, slots=True)
 class Background:
-    """Each site's covariances are kept as factors F, of which the covariance is `F^T F`.
+    """The mean and the covariances of each site's residuals. A covariance is kept as a factor F, and is `F^T F`.
 
-    `spread` is that of the odd texts about `mean`. `components` has the leading principal components of the even texts,
-    each as long as its standard deviation, and `variance` is their mean variance over all directions.
+    `spread` is the factor of the odd texts about `mean`. `components` has the leading principal components of the even
+    texts, each as long as its standard deviation, and `variance` is their mean variance over all directions.
     """
 
     mean: Floats  # [sites, width]
@@ -52,9 +54,11 @@ class Background:
         return float(np.linalg.norm(np.vecdot(self.spread[site], direction.astype(np.float32))))
 
     def whitened(self, site: int, template: Floats, avoided: Floats) -> Doubles:
-        """`(S + ridge I)^-1 template`, up to its length, where `avoided^T avoided` is added to S.
+        """Whiten a template: compute `(S + ridge I)^-1 template`, up to its length.
 
-        With `S = F^T F`, Woodbury's identity needs only a system as large as F has rows.
+        S is the covariance of the `components`, plus `avoided^T avoided`. With F the two stacked, `S = F^T F`, and
+        Woodbury's identity gives `template - F^T (F F^T + ridge I)^-1 F template`. That needs only a system as large as
+        F has rows.
         """
         rows = np.concatenate([self.components[site], avoided], dtype=np.float64)
         system = rows @ rows.T + RIDGE * float(self.variance[site]) * np.eye(len(rows))
@@ -63,6 +67,8 @@ class Background:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """One of the ordinary texts, and the positions at which it is measured."""
+
     token_ids: list[int]
     positions: Ints
 
@@ -87,7 +93,7 @@ def measure_background(passes: Passes) -> Background:
 
 
 def sample_of(prompter: Prompter, text: str, context: int) -> Sample:
-    """A chat goes through the model's template if there is one, and is read from its first message on."""
+    """Tokenize an ordinary text. A chat goes through the model's template, and is read from its first message on."""
     token_ids, first = prompter.prompt_ids(text), SKIPPED_POSITIONS
     if text.startswith("User: "):
         turns = re.split(r"(?m)^(User|Assistant): ", text)[1:]
@@ -104,7 +110,7 @@ def sample_of(prompter: Prompter, text: str, context: int) -> Sample:
 
 
 def _residuals(passes: Passes, samples: Sequence[Sample], advance: Callable[[], None]) -> Floats:
-    """`[positions, sites, width]`, without the sinks."""
+    """The samples' residuals as `[positions, sites, width]`, without the attention sinks."""
     samples = [sample for sample in samples if len(sample.positions)]
     bundle, total = passes.bundle, sum(len(sample.positions) for sample in samples)
     if not total:
@@ -129,13 +135,13 @@ def _factor(rows: Doubles) -> Floats:
 
 
 def _leading_components(rows: Floats) -> tuple[Floats, float]:
-    """With the mean variance over all directions."""
+    """The leading principal components of the rows, and their mean variance over all directions."""
     centered = rows - rows.mean(0, dtype=np.float64)
     return _principal_axes(centered)[:COMPONENTS].astype(np.float32), float(np.square(centered).mean())
 
 
 def _principal_axes(rows: Doubles) -> Doubles:
-    """Longest first, each as long as the rows' root mean square along it.
+    """The rows' principal axes, longest first. Each is as long as the rows' root mean square along it.
 
     They come from the smaller of `rows^T rows` and `rows rows^T`, which is several times quicker than an SVD.
     """

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True, slots=True)
 class CheckedConcept:
-    """`sites` None means wherever its terms have a direction."""
+    """A concept with its terms tokenized. With `sites` None, it is scored wherever its terms have a direction."""
 
     name: str
     terms: tuple[Term, ...]
@@ -32,6 +32,8 @@ class CheckedConcept:
 
 @dataclass(frozen=True, slots=True)
 class ConceptRequest:
+    """A request's concepts, and the sites at which they are scored."""
+
     concepts: tuple[CheckedConcept, ...]
     sites: tuple[int, ...]
 
@@ -50,7 +52,7 @@ class _Standardized:
 
 
 class Directions:
-    """Threads may share it. The terms that were used longest ago leave the cache first."""
+    """Computes terms' directions, and caches the most recently used. Threads may share it."""
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
@@ -60,12 +62,12 @@ class Directions:
         self._caching, self._computing = threading.Lock(), threading.Lock()
 
     def cached_scorer(self, request: ConceptRequest) -> Scorer | None:
-        """None if any term is still to be computed."""
+        """The request's scorer, or None if any of its terms is still to be computed."""
         found = [cached for term in request.terms if (cached := self._cached(term)) is not None]
         return _scorer(request, found) if len(found) == len(request.terms) else None
 
     def scorer(self, request: ConceptRequest, abandoned: Callable[[], bool] = lambda: False) -> Scorer:
-        """It runs the model where it must, and gives up between two terms if the request is `abandoned`."""
+        """The request's scorer. It runs the model for new terms, and gives up between two if `abandoned` says so."""
         return _scorer(request, [self._cached(term) or self._compute(term, abandoned) for term in request.terms])
 
     def _cached(self, term: Term) -> _Standardized | None:
@@ -75,7 +77,7 @@ class Directions:
             return self._cache.get(term)
 
     def _compute(self, term: Term, abandoned: Callable[[], bool]) -> _Standardized:
-        """One term at a time, so that requests which share a term compute it once."""
+        """Compute a term's direction. Only one is computed at a time, so requests that share it wait for each other."""
         while not abandoned():
             if self._computing.acquire(timeout=_POLL_SECONDS):
                 try:

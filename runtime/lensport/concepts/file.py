@@ -43,6 +43,7 @@ class ConceptEntry(msgspec.Struct, frozen=True):
 
 
 def read_concepts(path: Path) -> list[ConceptEntry]:
+    """Read a concept file. An error names the file, the concept and the key."""
     try:
         tables = tomllib.loads(_text_of(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -61,7 +62,7 @@ def read_concepts(path: Path) -> list[ConceptEntry]:
 
 
 def write_concepts(path: Path, entries: Sequence[ConceptEntry]) -> None:
-    """Vectors go to files beside it, which are named after it."""
+    """Write a concept file. Each concept's vectors go to a safetensors file beside it, which is named after it."""
     lines = []
     for number, entry in enumerate(entries):
         concept = entry.concept
@@ -80,7 +81,7 @@ def write_concepts(path: Path, entries: Sequence[ConceptEntry]) -> None:
 
 
 def _toml(value: object) -> str:
-    """TOML writes texts, numbers and lists as JSON does, except that it also escapes DEL."""
+    """A value in TOML's notation. That is JSON's for texts, numbers and lists, except that DEL is escaped too."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", "\\u007f")
 
 
@@ -126,7 +127,7 @@ def _sites(given: str | int | list[str | int]) -> list[str]:
 
 
 def _passages(given: str | list[str], folder: Path) -> list[str]:
-    """A file has one on each line."""
+    """A concept's passages, which are given as a list, or as a file with one on each line."""
     if isinstance(given, list):
         return given
     passages = [line.strip() for line in _text_of(folder / given).split("\n") if line.strip()]

@@ -17,7 +17,7 @@ _IN_FLIGHT = 16
 
 
 class Passes:
-    """`context` is the most tokens that a sequence may have."""
+    """Runs short texts through the engine. `context` is the most tokens that one of them may have."""
 
     def __init__(self, engine: Engine, bundle: Bundle, context: int) -> None:
         self.bundle, self.context = bundle, context
@@ -25,12 +25,12 @@ class Passes:
         self._columns = tuple(Column(site) for site in range(len(bundle.sites)))
 
     def residuals(self, token_ids: list[int], positions: Ints) -> Floats:
-        """`[positions, sites, width]`"""
+        """The residuals at some positions of one text, as `[positions, sites, width]`."""
         chunks = self._engine.run(self._reading(token_ids, positions))
         return np.concatenate([chunk.activations for chunk in chunks if chunk.activations is not None])
 
     def last_residuals(self, texts: Iterable[list[int]]) -> Iterator[Floats]:
-        """`[sites, width]` at the last token of each text."""
+        """The residuals at the last token of each text, as `[sites, width]`."""
         requests = (self._reading(token_ids, np.array([len(token_ids) - 1])) for token_ids in texts)
         return (chunk.activations[0] for chunk in self._run(requests) if chunk.activations is not None)
 

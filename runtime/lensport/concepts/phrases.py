@@ -25,12 +25,15 @@ _CANDIDATES = 2 * OTHER_ENDINGS
 
 
 def phrase_ids(prompter: Prompter, phrase: str) -> list[int]:
-    """Its tokens as they are in running text, after a word and a space."""
+    """A phrase's tokens as they are in running text, after a word and a space."""
     return _after_a_word(prompter, f" {phrase}")
 
 
 def in_carriers(prompter: Prompter, phrases: Sequence[list[int]]) -> list[list[int]]:
-    """Each phrase in one carrier. Every round of the carriers starts one later, so no pattern repeats in step."""
+    """Put each phrase into one carrier sentence.
+
+    Every round of the carriers starts one later, so that a kind of misspelling does not always get the same carrier.
+    """
     carriers = [(prompter.prompt_ids(before), _after_a_word(prompter, after)) for before, after in CARRIERS]
     chosen = [carriers[(number + number // len(carriers)) % len(carriers)] for number in range(len(phrases))]
     return [[*before, *token_ids, *after] for (before, after), token_ids in zip(chosen, phrases, strict=True)]
@@ -70,7 +73,7 @@ def neighbours_of(passes: Passes, token_ids: list[int]) -> list[list[int]]:
 
 
 def _other_endings(passes: Passes, token_ids: list[int]) -> list[list[int]]:
-    """Other spellings of the phrase's own last token are left out."""
+    """The phrase with each of the model's likeliest other last tokens, except other spellings of its own."""
     prompter = passes.bundle.prompter
     *start, last = token_ids
     own = _bare(prompter.vocabulary.text_of(last))
@@ -81,7 +84,7 @@ def _other_endings(passes: Passes, token_ids: list[int]) -> list[list[int]]:
 
 
 def _after_a_word(prompter: Prompter, text: str) -> list[int]:
-    """Some tokenizers put a space before a text of their own accord, so a word goes first."""
+    """Tokenize a text as if a word came before it, since some tokenizers put a space before any text."""
     return prompter.text_ids(f"of{text}")[len(prompter.text_ids("of")) :]
 
 

@@ -27,7 +27,10 @@ def cache_folder() -> Path:
 
 
 def background_of(passes: Passes) -> Background:
-    """Of several processes, one measures it and the others wait. A damaged file is measured again."""
+    """Load a bundle's background from the cache, or measure it if it is missing or damaged.
+
+    If several processes need it at once, one measures it and the others wait.
+    """
     identity = f"{_VERSION} {passes.bundle.digest} {min(passes.context, LONGEST_TEXT)} {ordinary_text()}"
     name = fingerprints.of_bytes(identity.encode()).removeprefix("sha256:")[:32]
     path = cache_folder() / "backgrounds" / f"{name}.safetensors"

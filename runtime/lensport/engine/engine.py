@@ -34,9 +34,10 @@ log = logging.getLogger("lensport")
 
 
 class Engine:
-    """`load` runs on the engine's thread, which is then the only one that ever uses the device.
+    """Runs all requests on one thread, and hands each one's results to its `Job`.
 
-    A job whose reader has taken nothing for `stall_timeout` seconds is dropped.
+    `load` runs on that thread, which is then the only one that ever uses the device. A job whose reader has taken
+    nothing for `stall_timeout` seconds is dropped.
     """
 
     def __init__(self, load: Load, *, max_running: int, stall_timeout: float | None, prefix_cache: bool) -> None:
@@ -66,6 +67,7 @@ class Engine:
         return len(self.scheduler.waiting)
 
     def require_alive(self) -> None:
+        """Raise the reason why the engine can take no request, if there is one."""
         if os.getpid() != self._pid:
             raise EngineStopped("the engine does not survive a fork; open the bundle in each process (no --preload)")
         if self._stopped is not None:
@@ -73,15 +75,16 @@ class Engine:
         self.runner.bundle.held.require_unchanged()
 
     def submit(self, request: EngineRequest, reader_left: Callable[[], bool] = lambda: False) -> Job:
+        """Queue a request. The engine calls `reader_left` between steps, and drops the job once that is true."""
         return self.start(self.job_for(request, reader_left))
 
     def job_for(self, request: EngineRequest, reader_left: Callable[[], bool]) -> Job:
-        """A job that its reader can already wait on, though it runs only after `start`."""
+        """Make a job that its reader can already wait on, though it runs only after `start`."""
         return Job(request, reader_left, self._wake)
 
     def start(self, job: Job) -> Job:
         sequence = Sequence(job.request)
-        # Before the lock too, which a fork may have copied while it was held.
+        # This is also checked before the lock is taken, since a fork may have copied the lock while it was held.
         self.require_alive()
         with self._lock:
             self.require_alive()
@@ -91,6 +94,7 @@ class Engine:
         return job
 
     def run(self, request: EngineRequest) -> Iterator[RequestOutput]:
+        """Queue a request, and yield its outputs as they come."""
         return filter(None, self.submit(request).results())
 
     def close(self, reason: LensportError | None = None) -> None:
@@ -177,9 +181,10 @@ class Engine:
                 self.scheduler.follow_reader(sequence, job.reader)
 
     def _run(self, batch: list[Chunk]) -> list[Outcome]:
-        """A step that fails gives no outcomes."""
+        """Run one batch. If the step fails, its sequences are recovered and no outcomes are returned."""
         held = self.runner.bundle.held
-        # Before, since reading a truncated map kills the process, and after, so that no other answer leaves.
+        # The files are checked before the step, since reading a truncated mapping kills the process. They are checked
+        # again after it, so that no result leaves that was computed from changed weights.
         held.require_unchanged()
         try:
             outcomes = self.runner.step(batch)
@@ -209,7 +214,7 @@ class Engine:
             self._jobs.pop(sequence).end(sequence.finish_reason)
 
     def _recover(self, batch: list[Chunk], error: Exception) -> None:
-        """Each sequence of a shared step starts again in steps of its own, where only one at fault fails again."""
+        """Recover from a failed step. Each sequence starts again alone, so only one at fault fails again."""
         log.error("a step of %d requests failed: %s", len(batch), first_line(error))
         self._provider.require_working()
         with self._lock:

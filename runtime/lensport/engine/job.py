@@ -16,9 +16,10 @@ _PAUSES_TO_STALL = 4
 
 
 class Job:
-    """The engine puts and the reader takes. While the queue is full, the engine passes the job over.
+    """One request's results, on their way from the engine's thread to the reader's.
 
-    The engine calls `wake_reader` after each change. A reader of several jobs sets it, so as to wait for any of them.
+    While the queue is full, the engine leaves the job out of its steps. The engine calls `wake_reader` after each
+    change. A reader of several jobs sets it, so as to wait for any of them.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Job:
 
     @property
     def reader(self) -> Reader:
-        """A stalled reader may lose its slots, and its tokens must then be computed again.
+        """Whether the reader is keeping up. A stalled one may lose its slots, and its tokens are computed again.
 
         A slow link moves in bursts, so the pause that counts as a stall follows the reader's own pauses. It grows each
         time that the reader comes back, so a sequence can lose its slots only a few times.
@@ -71,7 +72,10 @@ class Job:
         return Reader.STALLED if self.seconds_stalled > patience else Reader.BEHIND
 
     def note_progress(self) -> None:
-        """For a reader that is still passing on what it has taken. Time with nothing to read is no pause of its own."""
+        """Record that the reader is still at work, for example on sending a long line.
+
+        Time in which it had nothing to read does not count as one of its pauses.
+        """
         now = time.monotonic()
         if self._queue:
             self._longest_pause = max(self._longest_pause, now - self._last_progress)
@@ -90,7 +94,7 @@ class Job:
         self.wake_reader()
 
     def end(self, outcome: FinishReason | LensportError, *, at_once: bool = False) -> None:
-        """The first outcome stands. `at_once` drops whatever the reader has not yet taken."""
+        """End the job, unless it has already ended. `at_once` drops whatever the reader has not yet taken."""
         with self._changed:
             if self.ended:
                 return
@@ -108,7 +112,7 @@ class Job:
         self._wake_engine()
 
     def results(self, patience: float | None = None) -> Iterator[RequestOutput | None]:
-        """Yields None after each `patience` seconds of silence, and raises the job's error if it fails."""
+        """Yield the outputs, and None after each `patience` seconds of silence. A job that fails raises its error."""
         try:
             while True:
                 with self._changed:

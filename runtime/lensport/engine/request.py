@@ -17,16 +17,18 @@ from lensport.engine.slots import CacheKey
 from lensport_schemas.requests import MODES, Mode
 
 FinishReason = Literal["stop", "length"]
+# What a position counts for in a job's queue besides its arrays, so that the queue is bounded even if nothing is read.
 _BYTES_A_POSITION = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineRequest:
-    """A checked request. A position's readout has a row for each of `columns`.
+    """A request that has been checked, with its text tokenized and its names looked up.
 
-    `read_positions` ascend, and None reads every position. `keep_activations` hands out the columns' vectors in place
-    of their readout. `probes` are multiplied with the residuals at `probe_sites`. `lens` indexes the bundle's.
-    `turn_end` is where a chat's last closed turn ends, which is as far as its next prompt is sure to be the same.
+    Each position that is read gets a readout of every one of the `columns`. `read_positions` are in ascending order,
+    and None reads every position. With `keep_activations`, the columns' vectors are returned in place of their
+    readouts. `probes` are multiplied with the residuals at `probe_sites`. `lens` is an index into the bundle's lenses.
+    `turn_end` is where a chat's last closed turn ends. The chat's next prompt is sure to be the same up to there.
     """
 
     token_ids: list[int]
@@ -54,7 +56,7 @@ class EngineRequest:
 
     @property
     def slots(self) -> int:
-        """A swap runs an unedited twin beside itself."""
+        """The number of cache slots that it needs. A swap needs two, since it runs an unedited twin beside itself."""
         return 1 + any(edit.needs_twin for edit in self.edits)
 
     @property
@@ -72,26 +74,33 @@ class EngineRequest:
         return CacheKey(salt=self.cache_salt, slots=self.slots, edits=digest.digest(), first_edit=first_edit)
 
     def positions_read(self, start: int, end: int) -> Ints:
+        """The positions from `start` up to `end` at which anything is read or scored."""
         reads = bool(self.columns) or self.scorer is not None
-        if self.read_positions is None or not reads:
-            return np.arange(start, end if reads else start)
+        if not reads:
+            return np.arange(0)
+        if self.read_positions is None:
+            return np.arange(start, end)
         first, last = np.searchsorted(self.read_positions, [start, end])
         return self.read_positions[first:last]
 
 
 def column_of(site: int, mode: Mode, lens: int, sites: int) -> Column:
-    """The last of a bundle's `sites` reads the same in both modes, since its J is the identity."""
+    """The column for a site in a mode. The last site has one column for both modes, since its J is the identity."""
     return Column(site, lens if mode == "jacobian" and site < sites - 1 else None)
 
 
 def all_columns(sites: int) -> list[Column]:
-    """For each site, then each mode, through the first lens. The last one is there twice."""
+    """The columns of every site in each mode, through the first lens. The last site's appears twice."""
     return [column_of(site, mode, 0, sites) for site in range(sites) for mode in MODES]
 
 
 @dataclass(frozen=True, slots=True)
 class RequestOutput:
-    """Consecutive positions from `first`. The reading has a row for each position of `read`, then each column."""
+    """The results for some consecutive positions of a request, from `first` on.
+
+    `read` lists those of the positions that were read. `reading` has one row for each of them and each column, with the
+    columns of one position next to each other.
+    """
 
     first: int
     token_ids: list[int]

@@ -27,7 +27,10 @@ Outcome = ChunkResult | NonFinite
 
 @dataclass(slots=True)
 class _ChunkState:
-    """One chunk's part of a step. Its answers are at `readout` and `next_token` among the step's queries."""
+    """What a step has worked out so far for one chunk.
+
+    `readout` and `next_token` are the indices of its queries among the step's.
+    """
 
     sequence: Sequence
     end: int
@@ -44,7 +47,7 @@ class _ChunkState:
 
 
 class ModelRunner:
-    """It reads sequences and gives results, and never changes a sequence."""
+    """Runs the model on the chunks that the scheduler has chosen. It never changes a sequence."""
 
     def __init__(self, backend: Backend, bundle: Bundle) -> None:
         self.backend, self.bundle = backend, bundle
@@ -59,7 +62,7 @@ class ModelRunner:
                 self.backend.decoder.reuse(operation.source, operation.target, operation.length)
 
     def batches(self, chunks: list[Chunk]) -> list[list[Chunk]]:
-        """The chunks in groups that can each be one `step`."""
+        """Split the chunks into groups that can each run as one `step`."""
         groups: dict[Hashable, list[Chunk]] = defaultdict(list)
         for chunk in sorted(chunks, key=lambda chunk: chunk.sequence.slots):
             sequence = chunk.sequence
@@ -86,6 +89,7 @@ class ModelRunner:
         return [self._outcome(state, readings) for state in chunk_states]
 
     def _decode(self, chunks: list[Chunk]) -> tuple[StepActivations, list[_ChunkState]]:
+        """Run the decoder on all the chunks, and on the twins of those that have a swap."""
         seqs: list[SequenceInput] = []
         firsts = []
         for chunk in chunks:
@@ -106,6 +110,7 @@ class ModelRunner:
         return activations, chunk_states
 
     def _project(self, activations: StepActivations, chunk_states: list[_ChunkState]) -> None:
+        """Multiply by each lens's J the residuals that some chunk reads through that lens."""
         sites: dict[int, set[int]] = defaultdict(set)
         tokens: dict[int, list[int]] = defaultdict(list)
         for state in (state for state in chunk_states if len(state.read)):
@@ -139,6 +144,7 @@ class ModelRunner:
         )
 
     def _download(self, activations: StepActivations, state: _ChunkState, rows: Ints) -> None:
+        """Copy to the host the activations that a chunk asks for, and apply its probes."""
         request = state.sequence.request
         if request.keep_activations and rows.size:
             state.activations = self._vectors(activations, rows)
@@ -180,12 +186,13 @@ class ModelRunner:
             state.token_logprobs = logprobs_of(answers[start : start + len(token_ids)], first, token_ids, top)
 
     def _vectors(self, activations: StepActivations, rows: Ints) -> Floats:
-        """`[positions, columns, width]`. Each column's rows ascend and lie close, so they come in one copy."""
+        """Copy rows to the host, as `[positions, columns, width]`. Each column's rows lie close, and take one copy."""
         memory, vectors = self.backend.memory, activations.vectors
         spans = [memory.read(vectors.rows(int(own[0]), int(own[-1] - own[0]) + 1))[own - own[0]] for own in rows.T]
         return np.stack(spans, 1)
 
     def _outcome(self, state: _ChunkState, readings: list[Reading]) -> Outcome:
+        """Collect a chunk's results, or give an error if any of them is not finite."""
         sequence, start, end = state.sequence, state.sequence.delivered, state.end
         reading, ahead = (None if place is None else readings[place] for place in (state.readout, state.next_token))
         finite = [found.finite for found in (reading, ahead, state.token_logprobs) if found is not None]
@@ -215,7 +222,10 @@ class ModelRunner:
         return "length" if len(sequence.token_ids) + 1 == sequence.max_length else None
 
     def _reaches_stop(self, sequence: Sequence, next_token: int) -> bool:
-        """Each token has a byte or more, so a stop text that has just ended lies within that many last tokens."""
+        """Whether the next token completes a stop text.
+
+        Each token has at least one byte, so a stop text of n bytes lies within the last n tokens.
+        """
         request = sequence.request
         if not request.stop:
             return False

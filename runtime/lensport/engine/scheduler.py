@@ -1,10 +1,10 @@
-"""Decide each step's work: sequences and a budget in, chunks out. No tensor, thread or clock is in here.
+"""The scheduler, which decides what each step computes. It uses no tensor, thread or clock.
 
-- Every generating sequence gets its token, and prompts share the budget: new ones first, then the shortest.
+- Every generating sequence gets one token. Prompts share a budget of tokens: new ones first, then the shortest.
 - Before them, the sequence that has gone longest without a turn gets up to half the budget, so none starves.
-- Sequences start in the order in which they came. A few spare slots let a short one pass long ones that are running,
-  and it then takes part in every step beside them.
-- A stalled sequence gives up its slots to one that waits.
+- Sequences start in the order in which they came. A few spare slots let a short one pass long ones that are
+  running, and it then takes part in every step beside them.
+- A sequence whose reader has stalled gives up its slots to one that is waiting.
 
 A step is `schedule`, then the runner's work, then `update` with each chunk's result.
 """
@@ -20,12 +20,13 @@ from lensport.engine.sequence import Chunk, ChunkResult, Reader, Sequence, Statu
 from lensport.engine.slots import CacheKey, Prefix, SlotManager, SlotOperation
 
 SPARE_SLOTS = 2
+# The most tokens that a sequence on the spare slots may have.
 _SHORT = 512
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """The `operations` on slots come before the chunks."""
+    """The work of one step. The `operations` on cache slots are done before the chunks run."""
 
     chunks: list[Chunk]
     operations: list[SlotOperation]
@@ -33,6 +34,8 @@ class Step:
 
 @dataclass(slots=True)
 class _Ticket:
+    """What the scheduler notes about a sequence. `last_turn` is the number of the last step that it was in."""
+
     arrival: int
     cache_key: CacheKey
     last_turn: int = 0
@@ -40,7 +43,11 @@ class _Ticket:
 
 
 class Scheduler:
-    """It runs `max_running` slots' worth of sequences, or one if that is more, and short ones on the spare slots."""
+    """Keeps the running and the waiting sequences, and chooses each step's chunks.
+
+    The running sequences hold at most `max_running` slots, unless a single one needs more. Short sequences may also run
+    on the spare slots.
+    """
 
     def __init__(self, slots: SlotManager, max_running: int, sizes: StepSizes) -> None:
         self.running: list[Sequence] = []
@@ -92,7 +99,7 @@ class Scheduler:
         sequence.cached_tokens = 0
 
     def _preempt(self, sequence: Sequence, *, failed: bool = False) -> None:
-        """Take its slots away. It keeps its place in the order of arrival."""
+        """Take a sequence's slots away. It goes back to waiting, and keeps its place in the order of arrival."""
         if failed:
             self._slots.release(sequence.slots)
         else:
@@ -113,6 +120,7 @@ class Scheduler:
         )
 
     def _admit(self) -> None:
+        """Start the waiting sequences in order. Once one finds no room, later ones may only take spare slots."""
         blocked = False
         for sequence in [each for each in self.waiting if each.reader is Reader.READY]:
             if not blocked and self._has_room(sequence, spare=False):
@@ -125,6 +133,7 @@ class Scheduler:
                 blocked = True
 
     def _may_pass(self, sequence: Sequence) -> bool:
+        """Whether a sequence is short enough to use the spare slots."""
         longest = max((each.max_length for each in self.running), default=0)
         return sequence.max_length <= min(_SHORT, longest // 2) and sequence.request.slots <= self._spare
 
@@ -138,7 +147,7 @@ class Scheduler:
         )
 
     def _make_room(self, sequence: Sequence, *, spare: bool) -> bool:
-        """The stalled sequences that have least to compute again go first."""
+        """Preempt stalled sequences until this one fits. Those with the least to compute again go first."""
         stalled = [each for each in self._holders(spare) if each.reader is Reader.STALLED]
         stalled.sort(key=lambda each: -each.computed)
         while stalled and not self._has_room(sequence, spare=spare):
@@ -157,7 +166,7 @@ class Scheduler:
         self.running.append(sequence)
 
     def _participants(self) -> list[Sequence]:
-        """In the order in which they draw on the budget."""
+        """The sequences that take part in this step, in the order in which they draw on the budget."""
         ready = [each for each in self.running if each.reader is Reader.READY]
         if not ready:
             return []
@@ -165,7 +174,7 @@ class Scheduler:
         return sorted(ready, key=lambda each: (each is not overdue, each.delivered > 0, each.pending))
 
     def _share_budget(self, sequences: list[Sequence]) -> list[Chunk]:
-        """Single tokens are outside the budget."""
+        """Give each sequence its chunk. A chunk of a single token does not count against the budget."""
         chunks = [self._chunk(each, 1) for each in sequences if each.pending == 1]
         prompts = [each for each in sequences if each.pending > 1]
         tokens, rows = self._sizes.tokens, self._sizes.readout_rows
@@ -189,6 +198,7 @@ class Scheduler:
         return left if self._slots.keeps_checkpoints and left > 0 else None
 
     def _affordable(self, sequence: Sequence, tokens: int, rows: int) -> int:
+        """The length of a prompt's next chunk, given the `tokens` and the readout's `rows` that are left."""
         pending = self._until_checkpoint(sequence) or sequence.pending
         length = min(pending, tokens // len(sequence.slots), self._sizes.chunk)
         # Concepts' scores alone cost too little to count, or to be worth a small first chunk.
@@ -199,5 +209,5 @@ class Scheduler:
         first = self._sizes.first_chunk
         if len(read) and read[0] < sequence.computed + first and not sequence.delivered and pending > 2 * first:
             return min(length, first)
-        # Equal chunks over the rest, so that the last is not too short for the matrix rate.
+        # The rest is cut into equal chunks, since a very short last one would multiply its matrices inefficiently.
         return length and ceil_div(pending, ceil_div(pending, length))

@@ -25,7 +25,7 @@ class HostResiduals:
             self._whole = memory.read(activations.residuals)
 
     def span(self, site: int, first: int, count: int) -> Floats:
-        """`[count, width]`, from the step's token `first` on."""
+        """One site's residuals at `count` tokens from the step's token `first` on, as `[count, width]`."""
         if self._whole is not None:
             return self._whole[site, first : first + count]
         return self._memory.read(self._activations.vectors.rows(site * self._activations.tokens + first, count))
@@ -33,10 +33,11 @@ class HostResiduals:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scorer:
-    """A term's score is `direction . residual - offset`, and a concept's is its best term's.
+    """The directions of a request's concepts at each of its `sites`.
 
-    Each concept's terms lie together: with `starts` [0, 3], the first concept has terms 0 to 2, and the second the
-    rest. Where a concept is not `defined`, its score is NaN.
+    A term's score is `direction . residual - offset`, and a concept's score is its best term's. Each concept's terms
+    lie together: with `starts` [0, 3], the first concept has terms 0 to 2, and the second the rest. Where a concept is
+    not `defined`, its score is NaN.
     """
 
     sites: tuple[int, ...]
@@ -46,7 +47,7 @@ class Scorer:
     defined: NDArray[np.bool_]  # [sites, concepts]
 
     def scores(self, residuals: HostResiduals, tokens: Ints) -> Floats:
-        """`[tokens, sites, concepts]`, for some of a step's tokens, which ascend."""
+        """Score some of a step's tokens, given in ascending order. The result is `[tokens, sites, concepts]`."""
         first, count = int(tokens[0]), int(tokens[-1] - tokens[0]) + 1
         own = slice(None) if count == len(tokens) else tokens - first
         products = np.empty((len(tokens), *self.offsets.shape), np.float32)

@@ -5,7 +5,9 @@ from enum import Enum, auto
 
 from lensport.engine.request import EngineRequest, FinishReason, RequestOutput
 
-_PINS_PER_ROW_COST, _TOP_TOKENS_PER_ROW_COST = 8, 16
+# The scheduler counts this many pins, or this many top tokens, as one more row of the readout.
+_PINS_PER_ROW_COST = 8
+_TOP_TOKENS_PER_ROW_COST = 16
 
 
 class Status(Enum):
@@ -15,7 +17,10 @@ class Status(Enum):
 
 
 class Reader(Enum):
-    """A sequence sits out the steps while its reader is `BEHIND`, and may lose its slots once that has `STALLED`."""
+    """How a sequence's reader is keeping up.
+
+    A sequence sits out the steps while its reader is `BEHIND`, and may lose its slots once the reader has `STALLED`.
+    """
 
     READY = auto()
     BEHIND = auto()
@@ -37,11 +42,12 @@ class ChunkResult:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """The slots hold `token_ids[:computed]`, and results have left for `token_ids[:delivered]`.
+    """A request's progress. Only the scheduler changes it.
 
-    Only the scheduler changes one. A sequence that loses its slots computes its tokens again, and reads nothing until
-    it has caught up. One that has been in a failed step is `isolated`: it shares no step, and no cached prefix.
-    `cached_tokens` came from the prefix cache, and `checkpoint` is the length at which its recurrent state was copied.
+    The slots hold `token_ids[:computed]`, and results have been handed out for `token_ids[:delivered]`. A sequence that
+    loses its slots computes its tokens again, and reads nothing until it has caught up. One that has been in a failed
+    step is `isolated`, and shares no step and no cached prefix. `cached_tokens` came from the prefix cache, and
+    `checkpoint` is the length at which its recurrent state was copied.
     """
 
     request: EngineRequest
@@ -87,7 +93,7 @@ class Sequence:
 
     @property
     def read_cost(self) -> int:
-        """Of reading one position, in rows of a plain readout."""
+        """What it costs to read one position, counted in rows of a plain readout."""
         request = self.request
         extra = len(request.pinned_ids) // _PINS_PER_ROW_COST + request.top_k // _TOP_TOKENS_PER_ROW_COST
         return len(request.columns) * (1 + extra)

@@ -18,12 +18,14 @@ _MOST_PREFIXES = 16
 
 @dataclass(frozen=True, slots=True)
 class Clear:
+    """An order to empty a slot."""
+
     slot: int
 
 
 @dataclass(frozen=True, slots=True)
 class Reuse:
-    """See `Decoder.reuse`."""
+    """An order to give `target` the first `length` tokens of `source`. See `Decoder.reuse`."""
 
     source: int
     target: int
@@ -71,7 +73,10 @@ class Prefix:
 
 @dataclass(frozen=True, slots=True)
 class Allocation:
-    """The slots already hold the first `cached` tokens, and a checkpoint at that length if it is not 0."""
+    """The slots that a sequence gets.
+
+    They already hold its first `cached` tokens. If `checkpoint` is not 0, recurrent state was copied at that length.
+    """
 
     slots: tuple[int, ...]
     cached: int = 0
@@ -79,7 +84,10 @@ class Allocation:
 
 
 class SlotManager:
-    """The prefixes hold at most `max_cached_tokens` in all, or one prefix if that is more. With 0, none is kept."""
+    """Hands out cache slots, and keeps the prefixes that finished sequences leave in them.
+
+    The prefixes hold at most `max_cached_tokens` in all, or one prefix if that is more. With 0, none is kept.
+    """
 
     def __init__(self, slots: int, *, recurrent: bool = False, max_cached_tokens: int = 0) -> None:
         self.slots = slots
@@ -149,7 +157,7 @@ class SlotManager:
         return best
 
     def _take_empty(self, count: int) -> tuple[int, ...]:
-        """The lowest, since a step's size is that of its highest slot."""
+        """Take the lowest empty slots, since a step costs more the higher its highest slot is."""
         while len(self._empty) < count:
             self._evict(self._prefixes[0])
         return tuple(heapq.heappop(self._empty) for _ in range(count))

@@ -9,6 +9,8 @@ from lensport.errors import Unauthorized
 
 
 class Access:
+    """Checks requests for the server's bearer token. With no token, every request passes."""
+
     def __init__(self, token: str | None) -> None:
         self._expected = None if token is None else _hashed(token)
 
@@ -25,5 +27,5 @@ class Access:
 
 
 def _hashed(token: str) -> bytes:
-    """Hashes are all of one length, so comparing them hides the token's too."""
+    """A token's hash. Hashes all have one length, so the time to compare two reveals nothing of the token's length."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

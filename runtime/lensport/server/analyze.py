@@ -26,6 +26,8 @@ _PIECE_BYTES = 2**17
 
 
 class Analyze:
+    """The responders of the three routes."""
+
     def __init__(
         self,
         service: Service,
@@ -88,7 +90,7 @@ def _plain_transcript(fields: object) -> bytes:
 
 
 def _in_pieces(lines: Iterator[bytes], job: Job) -> Generator[bytes, None, None]:
-    """One line can be megabytes, and a slow reader's way through it is progress too."""
+    """Cut lines into pieces. One line can be megabytes, and a slow reader's way through it is progress too."""
     for data in lines:
         for start in range(0, len(data), _PIECE_BYTES):
             yield data[start : start + _PIECE_BYTES]

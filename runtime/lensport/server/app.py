@@ -37,6 +37,8 @@ log = logging.getLogger("lensport")
 
 
 class App(falcon.App[falcon.Request, falcon.Response]):
+    """The server as a WSGI app. Making one opens the bundle, starts the engine and prepares any monitor."""
+
     def __init__(self, source: str | PathLike[str], settings: Settings) -> None:
         self.settings, self.access = settings, Access(settings.bearer_token())
         # Read before the model loads, so that a mistake in it is reported at once.

@@ -29,7 +29,7 @@ log = logging.getLogger("lensport")
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model loads, so that a port in use is reported at once. Nothing is accepted yet."""
+    """Bind the socket, but accept nothing yet. Done before the model loads, it reports a port in use at once."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -51,6 +51,7 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def create_server(app: App, listener: socket.socket) -> Any:
+    """Set waitress up for long streams, with a thread for each request that may be admitted."""
     settings = app.settings
     threads = settings.max_running + settings.max_waiting + _SPARE_THREADS
     server: Any = waitress.server.create_server(
@@ -88,7 +89,10 @@ def create_server(app: App, listener: socket.socket) -> Any:
 
 
 def _accept_several(server: Any, accept_one: Callable[[], None], most: int) -> None:
-    """waitress takes one for each poll of all its connections, so a burst of them would keep the next one waiting."""
+    """Accept the connections that are waiting.
+
+    waitress takes only one for each poll of all its connections, so a burst of them would keep the next one waiting.
+    """
     for _ in range(most):
         before = len(server.active_channels)
         accept_one()
@@ -97,12 +101,12 @@ def _accept_several(server: Any, accept_one: Callable[[], None], most: int) -> N
 
 
 def exit_at_once(number: int, _frame: object) -> None:
-    """What a signal does by default, except in a container's first process, which the kernel spares."""
+    """End the process. A signal does that by default, except in a container's first process."""
     os._exit(128 + number)
 
 
 def run_until_signalled(app: App, server: Any, when_ready: Callable[[], None]) -> None:
-    """A second signal ends the process without waiting."""
+    """Serve until SIGTERM or Ctrl-C, and then let open answers finish. A second signal ends the process at once."""
     stop = threading.Event()
 
     def begin_stopping(number: int, _frame: object) -> None:

@@ -13,6 +13,8 @@ _ORIGIN = r"https?://[^/\s]+"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Limits):
+    """The options of `serve`. `options.py` describes each of them."""
+
     provider: ProviderName = "auto"
     decoder: DecoderName = "auto"
     device_id: int = 0
@@ -70,7 +72,7 @@ class Settings(Limits):
             raise LensportError(f"public_url must start with http:// or https://, unlike {brief(self.public_url)}")
 
     def bearer_token(self) -> str | None:
-        """An empty token is refused, since taking it for none would open a server that was meant to be closed."""
+        """The access token, or None. An empty one is refused, so that a server is never left open by mistake."""
         token = self.token if self.token_file is None else Path(self.token_file).read_text("utf-8-sig", "replace")
         if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
             raise LensportError(
