@@ -49,11 +49,11 @@ def assert_printed(block, printed, page):
 
 
 def run_monitoring_page(monkeypatch):
-    """It starts a server of its own. Its audit is the worked study's, and only carries on if that has already run."""
+    """It starts a server of its own. Its audit is the worked study's, which must already have run."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     text = MONITORING.read_text().replace("\\\n", "")
     audit, serve = (shlex.split(block)[1:] for block in re.findall(r"(?s)```sh\n(.*?)```", text))
-    lensport(*audit)
+    assert [shlex.split(line)[1:] for line in examples("sh", "lensport audit")].count(audit) > 1
     with serving(*(Path(each).resolve() if Path(each).exists() else each for each in serve[1:])) as server:
         names, blocks = {}, re.findall(r"(?s)```python\n(.*?)```", text.replace(ADDRESS, server.url))
         whole, streamed = (run_block("python", block, server.url, names) for block in blocks)
