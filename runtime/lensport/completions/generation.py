@@ -65,8 +65,11 @@ class Generation:
             self._start_choices()
             ready = [delta for delta in progress if not delta.is_empty]
             time_left = None if patience is None else patience - (time.monotonic() - last_yield)
-            if ready or (time_left is not None and time_left <= 0):
-                yield from ready or [None]
+            if ready:
+                yield from ready
+                last_yield = time.monotonic()
+            elif time_left is not None and time_left <= 0:
+                yield None
                 last_yield = time.monotonic()
             elif not progress:
                 self._changed.wait(time_left)
