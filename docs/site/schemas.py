@@ -74,8 +74,8 @@ def _route(title: str, operation: Schema) -> str:
 
 
 def _content(body: Schema) -> str:
-    forms = [f"{_kind(form.get('schema', {}))}, as `{media}`" for media, form in body.get("content", {}).items()]
-    return f"The body is {' or '.join(forms)}." if forms else ""
+    forms = [f"{_kind(form['schema'])} as `{media}`" for media, form in body.get("content", {}).items()]
+    return f"Body: {', or '.join(forms)}." if forms else ""
 
 
 def _type(name: str, schema: Schema) -> str:

@@ -101,6 +101,17 @@ def test_every_route_is_described():
     assert {route for route in routes() if not route.startswith("HEAD")} - OUTSIDE_THE_API == described
 
 
+def test_every_field_of_a_request_or_an_answer_is_described():
+    """This also covers the types of OpenAI's routes. msgspec itself adds the field that tags a union."""
+    missing = [
+        f"{name}.{key}"
+        for name, schema in openapi_document()["components"]["schemas"].items()
+        for key, field in schema["properties"].items()
+        if "description" not in field and not (key == "kind" and len(field.get("enum", [])) == 1)
+    ]
+    assert missing == []
+
+
 def test_what_has_no_description_is_found():
     @dataclasses.dataclass
     class Sample:

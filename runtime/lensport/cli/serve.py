@@ -26,10 +26,12 @@ _EXAMPLE = {
 @with_setting_options
 def serve(
     bundle: Annotated[
-        str, typer.Argument(envvar="LENSPORT_BUNDLE", help="A folder, or owner/repo@revision on the Hub.")
+        str, typer.Argument(envvar="LENSPORT_BUNDLE", help="A bundle's folder, or owner/repo@revision on the Hub.")
     ],
     host: Annotated[str, typer.Option(envvar="LENSPORT_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="LENSPORT_PORT", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(envvar="LENSPORT_PORT", min=0, max=65535, help="The port to listen on; 0 takes a free one.")
+    ] = 8000,
     **options: Any,
 ) -> None:
     """Serve a bundle over HTTP."""

@@ -42,10 +42,10 @@ from lensport_schemas.routes import (
 
 _REFERENCE = "#/components/schemas/{name}"
 _REFUSALS = {
-    "400": "A bad request.",
-    "401": "No valid token.",
+    "400": "The request is invalid.",
+    "401": "The request has no valid bearer token.",
     "413": "The body is too large.",
-    "503": "Busy or stopping.",
+    "503": "The server is full, stopping or broken.",
 }
 
 
@@ -75,18 +75,20 @@ def openapi_document() -> dict[str, Any]:
                 "Describe the model, its sites and its lenses.", {"200": _content("The manifest.", manifest)}
             ),
             ANALYZE: post(
-                "Read a prompt and generate.",
+                "Read an input through the lenses, and generate from it.",
                 request,
-                _content("One message a line.", message, "application/x-ndjson"),
+                _content("A stream with one message on each line.", message, "application/x-ndjson"),
             ),
             TOKENIZE: post("Split text into tokens.", {"anyOf": [text, given]}, _content("The tokens.", tokens)),
-            TRANSCRIPT: post("Bring a saved transcript to the plain form.", saved, _content("The chat.", plain)),
+            TRANSCRIPT: post("Convert a saved transcript to a chat.", saved, _content("The chat.", plain)),
             ACTIVATIONS: post(
-                "Get residuals and projections.", activations, _content("safetensors.", {}, "application/octet-stream")
+                "Get residuals and projections.",
+                activations,
+                _content("A safetensors file.", {}, "application/octet-stream"),
             ),
             DECOMPOSE: post("Write a residual as a few tokens.", decompose, _content("The tokens.", decomposition)),
-            ATTRIBUTE: post("Split a logit into parts.", attribute, _content("The parts.", attribution)),
-            DIRECTION: post("Get a token's direction.", token, _content("At unit length.", direction)),
+            ATTRIBUTE: post("Split a logit into what each layer adds.", attribute, _content("The parts.", attribution)),
+            DIRECTION: post("Get a token's direction.", token, _content("The direction.", direction)),
             **monitoring_paths(_REFUSALS),
             "/metrics": _get(
                 "Get the server's metrics.",
