@@ -5,6 +5,8 @@ import json
 
 from playwright.sync_api import expect
 
+from tests.support.environments import ROOT
+
 
 def visit(page, url):
     page.goto(url)
@@ -17,6 +19,21 @@ def retype(page, control, text):
     page.keyboard.press("Control+A")
     page.keyboard.press("Backspace")
     page.keyboard.type(str(text))
+
+
+def tab_to(page, selector):
+    for _ in range(80):
+        page.keyboard.press("Tab")
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    raise AssertionError(selector)
+
+
+def serious_faults(page):
+    """What axe finds wrong with the page's accessibility."""
+    page.evaluate((ROOT / "node_modules/axe-core/axe.min.js").read_text())
+    found = page.evaluate("axe.run()")["violations"]
+    return [(each["id"], each["nodes"][0]["html"]) for each in found if each["impact"] in ("serious", "critical")]
 
 
 def run(page, prompt, new_tokens=2):

@@ -17,10 +17,11 @@ from tests.support.browsing import (
     retype,
     send,
     sent_requests,
+    serious_faults,
     spelled,
+    tab_to,
     visit,
 )
-from tests.support.environments import ROOT
 
 THINKS = tiny.TEMPLATE.replace("<assistant>", "<assistant>{% if enable_thinking is false %}<quick>{% endif %}")
 # JavaScript's own numbers would change both of these.
@@ -89,22 +90,15 @@ def test_tab_reaches_every_control_and_the_keyboard_does_the_work(page, server, 
     grid = lens.analyze("type\nx", max_new_tokens=12).collect()
     requests, press = sent_requests(page), page.keyboard.press
 
-    def tab_to(selector):
-        for _ in range(80):
-            press("Tab")
-            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
-                return
-        raise AssertionError(selector)
-
     visit(page, server.url)
-    tab_to("#prompt")
+    tab_to(page, "#prompt")
     page.keyboard.type("typo")
     for key in ("Backspace", "e", "Enter", "x", "Control+Enter"):
         press(key)
     finished(page, len(grid.tokens))
-    tab_to("#examples button")
+    tab_to(page, "#examples button")
     press("ArrowDown")
-    tab_to("#base .grid")
+    tab_to(page, "#base .grid")
     _, position, site = page.locator("[aria-selected]").get_attribute("id").split("-")
     assert int(position) == grid.meta.prompt_length - 1 and len(requests) == 1
     press("Enter")
@@ -113,11 +107,11 @@ def test_tab_reaches_every_control_and_the_keyboard_does_the_work(page, server, 
     for key in ("Home", "ArrowUp", "ArrowRight"):
         press(key)
     expect(page.locator("[aria-selected]")).to_have_id(f"base-{int(position) - 1}-1")
-    tab_to("#pins button")
+    tab_to(page, "#pins button")
     for pressed in ("false", "true"):
         press("Enter")
         expect(page.locator(":focus")).to_have_attribute("aria-pressed", pressed)
-    tab_to("#edit-add")
+    tab_to(page, "#edit-add")
     press("Enter")
     page.keyboard.type("q\n")
     expect(page.locator("#edited .ending")).not_to_be_empty()
@@ -125,7 +119,7 @@ def test_tab_reaches_every_control_and_the_keyboard_does_the_work(page, server, 
     page.evaluate(
         "addEventListener('focusin', ({target}) => (window.reached ??= new Set()).add(target.dataset.key ?? target))"
     )
-    for _ in range(75):
+    for _ in range(90):
         press("Tab")
     controls = "button:enabled, input:enabled:not([type=radio]), select, textarea, summary, [tabindex]"
     missed = "all => all.filter(e => e.checkVisibility() && !reached.has(e.dataset.key ?? e)).map(e => e.outerHTML)"
@@ -134,18 +128,13 @@ def test_tab_reaches_every_control_and_the_keyboard_does_the_work(page, server, 
 
 @pytest.mark.parametrize(("width", "theme"), [(1280, "light"), (390, "dark")])
 def test_axe_finds_nothing_serious_and_nothing_spills_over(width, theme, page, server):
-    def serious():
-        page.evaluate((ROOT / "node_modules/axe-core/axe.min.js").read_text())
-        found = page.evaluate("axe.run()")["violations"]
-        return [(each["id"], each["nodes"][0]["html"]) for each in found if each["impact"] in ("serious", "critical")]
-
     page.set_viewport_size({"width": width, "height": 800})
     visit(page, server.url)
     if theme == "dark":
         page.click("#theme")
         page.reload()
         expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-    assert serious() == []
+    assert serious_faults(page) == []
     page.get_by_role("button", name="A silent correction").click()
     expect(page.locator("#base .ending")).not_to_be_empty()
     expect(page.locator("[aria-selected]")).to_be_in_viewport(ratio=0.9)
@@ -159,7 +148,7 @@ def test_axe_finds_nothing_serious_and_nothing_spills_over(width, theme, page, s
     page.locator("#detail .entry").first.click()
     pin(page, "?!?")
     expect(page.locator("#pin-error")).to_be_visible()
-    assert serious() == []
+    assert serious_faults(page) == []
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

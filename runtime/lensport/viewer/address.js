@@ -3,7 +3,7 @@
 import { draftOfOldLink, EMPTY } from "./draft.js";
 import { visible } from "./text.js";
 
-/** @import {Draft, Model, Pin, Snapshot} from "./types.js" */
+/** @import {Draft, Model, Pin, Question, Snapshot} from "./types.js" */
 
 /**
  * Without what is as it started, and without whatever was in the form but took no part in the run.
@@ -47,6 +47,17 @@ function checkedDraft(found) {
   };
 }
 
+/** @param {Question} question @returns {Question} */
+function checkedQuestion({ position, column, lens, id, head }) {
+  return {
+    position: Number(position),
+    column: Number(column),
+    lens: String(lens),
+    id: Number(id),
+    head: head ? { block: Number(head.block), head: Number(head.head) } : null,
+  };
+}
+
 /**
  * The link in the address. Those of earlier releases are read too.
  * @param {Model} model
@@ -61,7 +72,7 @@ export function readLink(model) {
       lenses: link.lens === "both" ? [first, "logit"] : [link.lens],
       selected: link.cell && { position: link.cell[0], column: link.cell[1] },
     };
-    const { lenses, pins = [], active, selected, compact, corner } = old ?? link.view;
+    const { lenses, pins = [], active, selected, why, compact, corner } = old ?? link.view;
     const shown = checkedDraft(old ? draftOfOldLink(link, model.sites) : link.shown);
     pins.forEach(visible);
     return {
@@ -86,6 +97,7 @@ export function readLink(model) {
               column: Number(selected.column),
             }
           : null,
+        why: why ? checkedQuestion(why) : null,
       },
     };
   } catch {

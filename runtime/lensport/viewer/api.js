@@ -5,7 +5,7 @@ import { field } from "./dom.js";
 import { parseExactly, stringifyExactly } from "./json.js";
 import { approximateLenses, spellings, visible } from "./text.js";
 
-/** @import {Line, Model, Request, Token, Transcript} from "./types.js" */
+/** @import {Attribution, Line, Model, Request, Token, Transcript} from "./types.js" */
 
 const SILENCE_MS = 12_000;
 const HEALTH_MS = 5_000;
@@ -140,6 +140,9 @@ export async function* analyze(request, signal) {
     reader.cancel().catch(() => {});
   }
 }
+
+/** @param {object} request @param {AbortSignal} signal @returns {Promise<Attribution>} */
+export const attribute = (request, signal) => ask("attribute", { ...request, cache_salt: CACHE_SALT }, signal);
 
 /**
  * The tokens of those texts that the model has as one token.

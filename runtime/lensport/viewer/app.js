@@ -7,7 +7,7 @@ import { openSaved } from "./saved.js";
 // On a phone, all the blocks at once would leave no room for any token.
 const compact = matchMedia("(min-width: 700px)").matches;
 /** @type {import("./types.js").View} */
-const view = { lenses: [], pins: [], active: null, selected: null, compact };
+const view = { lenses: [], pins: [], active: null, selected: null, why: null, compact };
 const saved = JSON.parse($("saved").textContent ?? "null");
 
 if (saved) openSaved(saved, view);

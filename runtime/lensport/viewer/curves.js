@@ -4,9 +4,10 @@ import { $, make, redraw, shape, styled } from "./dom.js";
 import { measured, measureOf, pinName, RANK, SCORE } from "./measures.js";
 import { colourOf, dot } from "./shading.js";
 import { blockOf, lensName } from "./text.js";
+import { whyButton } from "./why.js";
 
 /** @import {Run} from "./run.js" */
-/** @import {Cell, Pin, View} from "./types.js" */
+/** @import {Cell, Pin, Question, View} from "./types.js" */
 
 const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [236, 116, 40, 9, 98];
 
@@ -53,15 +54,18 @@ function chart(title, labels, here, pins, valueAt) {
  * @param {Cell} cell
  * @param {string} lens
  * @param {Pin[]} pins All tokens, or all phrases.
+ * @param {(question: Question) => void} explain
  */
-function section(run, { position, column }, lens, pins) {
+function section(run, cell, lens, pins, explain) {
+  const { position, column } = cell;
   const measure = measureOf(pins[0]);
   /** @param {Pin} pin @param {number} row @param {number} at */
   const valueAt = (pin, row, at) => measured(run, run.row(lens, row), at, pin);
   const values = pins.map((pin) => {
     const value = valueAt(pin, position, column);
     const text = make("b", {}, Number.isNaN(value) ? "not known" : measure.text(value));
-    return make("li", {}, dot(pin), make("span.token", {}, pinName(pin)), text);
+    const why = measure === RANK && whyButton(cell, lens, pin, explain);
+    return make("li", {}, dot(pin), make("span.token", {}, pinName(pin)), text, why);
   });
   const blocks = run.meta.sites.map(blockOf);
   const positions = run.tokens.map((token) => String(token.position));
@@ -77,12 +81,17 @@ function section(run, { position, column }, lens, pins) {
   ];
 }
 
-/** @param {Run | null} run @param {Cell | null} cell @param {View} view */
-export function drawCurves(run, cell, { pins, lenses: [lens] }) {
+/**
+ * @param {Run | null} run
+ * @param {Cell | null} cell
+ * @param {View} view
+ * @param {(question: Question) => void} explain
+ */
+export function drawCurves(run, cell, { pins, lenses: [lens] }, explain) {
   redraw($("curves"), [run, run?.version, cell?.position, cell?.column, pins, lens], () =>
     [RANK, SCORE].flatMap((measure) => {
       const alike = pins.filter((pin) => measureOf(pin) === measure);
-      return run && cell && alike.length ? section(run, cell, lens, alike) : [];
+      return run && cell && alike.length ? section(run, cell, lens, alike, explain) : [];
     }),
   );
 }

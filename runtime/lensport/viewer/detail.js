@@ -4,9 +4,10 @@ import { ask } from "./api.js";
 import { SINK, SINK_NOTE } from "./caption.js";
 import { $, make, redraw, styled } from "./dom.js";
 import { blockOf, lensName, visible } from "./text.js";
+import { whyButton } from "./why.js";
 
 /** @import {Run} from "./run.js" */
-/** @import {Cell, Token, View} from "./types.js" */
+/** @import {Cell, Question, Token, View} from "./types.js" */
 
 /**
  * @param {string} key
@@ -14,11 +15,12 @@ import { blockOf, lensName, visible } from "./text.js";
  * @param {number} share
  * @param {string} value
  * @param {(token: Token) => void} pin
+ * @param {import("./dom.js").Child} [beside]
  */
-function entry(key, token, share, value, pin) {
+function entry(key, token, share, value, pin, beside) {
   const attributes = { type: "button", "data-key": key, title: `Pin ${visible(token)}`, click: () => pin(token) };
   const button = make("button.entry", attributes, make("span.token", {}, visible(token)), make("span", {}, value));
-  return make("li", {}, styled(button, { "--share": `${100 * share}%` }));
+  return make("li", {}, styled(button, { "--share": `${100 * share}%` }), beside);
 }
 
 /**
@@ -26,8 +28,9 @@ function entry(key, token, share, value, pin) {
  * @param {Cell | null} cell
  * @param {View} view
  * @param {(token: Token) => void} pin
+ * @param {(question: Question) => void} explain
  */
-export function drawDetail(run, cell, view, pin) {
+export function drawDetail(run, cell, view, pin, explain) {
   const rows = view.lenses.map((lens) => cell && run?.row(lens, cell.position));
   redraw($("detail"), [run, cell?.position, cell?.column, String(view.lenses), ...rows], () => {
     if (!run || !cell) return [];
@@ -42,6 +45,7 @@ export function drawDetail(run, cell, view, pin) {
           share,
           logprob === undefined ? `logit ${logit.toFixed(2)}` : `${(100 * share).toFixed(1)}%`,
           pin,
+          whyButton(cell, lens, run.name(id), explain),
         );
       });
       return [

@@ -1,16 +1,19 @@
 // The view as an SVG figure: the input, and for each run its caption, its completion and the cells that are on screen.
+// An open "Why?" comes last.
 
 import { captionOf } from "./caption.js";
-import { shape } from "./dom.js";
 import { measured, pinName, valueText } from "./measures.js";
-import { activePin, fillOf, legendOf, resolved, shadeOf, stretchAt, topText } from "./shading.js";
-import { blockOf, oneLine, textOf, visible } from "./text.js";
+import { activePin, fillOf, legendOf, shadeOf, stretchAt, topText } from "./shading.js";
+import { CHARACTER, LINE, MARGIN, Sheet } from "./sheet.js";
+import { blockOf, textOf, visible } from "./text.js";
+import { drawWhy } from "./why-figure.js";
 
 /** @import {Grid} from "./grid.js" */
 /** @import {Run} from "./run.js" */
 /** @import {View} from "./types.js" */
+/** @import {Why} from "./why.js" */
 
-const [MARGIN, LABEL, LINE, CHARACTER] = [10, 150, 18, 7.3];
+const LABEL = 150;
 const [WIDE_COLUMN, COMPACT_COLUMN] = [124, 44];
 const LONGEST_TEXT = 600;
 
@@ -30,90 +33,60 @@ function inputTexts({ request, prompt }) {
   return request.chat?.map(({ role }, index) => `${role}: ${message(index)}`) ?? [`Prompt: ${textOf(prompt)}`];
 }
 
-/** @param {{run: Run, grid: Grid}[]} shown @param {View} view */
-export function figureOf(shown, view) {
-  const pin = activePin(view);
-  const [ink, rule] = ["var(--ink)", "var(--line)"].map(resolved);
-  const fills = [0, 1, 2, 3, 4].map((shade) => resolved(fillOf(shade, pin)));
-  const { compact } = shown[0].grid;
-  const step = compact ? COMPACT_COLUMN : WIDE_COLUMN;
-  const width = Math.max(520, 2 * MARGIN + LABEL + step * Math.round(shown[0].grid.window.columns));
-  const lineLength = Math.floor((width - 2 * MARGIN) / CHARACTER);
-  /** @type {SVGElement[]} */
-  const parts = [];
-  let y = MARGIN;
-  /**
-   * @param {number} x
-   * @param {number} top
-   * @param {string} content
-   * @param {Record<string, unknown>} more
-   */
-  const text = (x, top, content, more = {}) =>
-    parts.push(shape("text", { x, y: top + 13, fill: ink, ...more }, content));
-  /** @param {string} content @param {Record<string, unknown>} more */
-  const paragraph = (content, more = {}) => {
-    for (const line of oneLine(content).match(new RegExp(`.{1,${lineLength}}(?: |$)|.{1,${lineLength}}`, "gu")) ?? []) {
-      text(MARGIN, y, line, more);
-      y += LINE;
-    }
-  };
-  /**
-   * @param {number} x
-   * @param {number} size
-   * @param {number} height
-   * @param {Record<string, unknown>} look
-   */
-  const box = (x, size, height, look) => parts.push(shape("rect", { x, y, width: size, height, ...look }));
-
-  paragraph(`${shown[0].run.meta.model_repo} @ ${shown[0].run.meta.model_revision.slice(0, 8)}`, {
-    "font-weight": "bold",
-  });
-  for (const input of inputTexts(shown[0].run)) paragraph(cut(input, LONGEST_TEXT));
+/** @param {{run: Run, grid: Grid}[]} shown @param {View} view @param {Why} why */
+export function figureOf(shown, view, why) {
+  const { run, grid } = shown[0];
+  const step = grid.compact ? COMPACT_COLUMN : WIDE_COLUMN;
+  const sheet = new Sheet(Math.max(520, 2 * MARGIN + LABEL + step * Math.round(grid.window.columns)));
+  sheet.paragraph(`${run.meta.model_repo} @ ${run.meta.model_revision.slice(0, 8)}`, { "font-weight": "bold" });
+  for (const input of inputTexts(run)) sheet.paragraph(cut(input, LONGEST_TEXT));
   const legend = legendOf(view);
-  paragraph(legend.text);
+  sheet.paragraph(legend.text);
   for (const [index, key] of legend.keys.entries()) {
-    box(MARGIN + 56 * index, 56, LINE, { fill: fills[index + 1], stroke: rule });
-    text(MARGIN + 56 * index + 6, y, key);
+    sheet.box(MARGIN + 56 * index, 56, LINE, fillOf(index + 1, activePin(view)), "var(--line)");
+    sheet.text(MARGIN + 56 * index + 6, key);
   }
-  y += LINE;
-  for (const { run, grid } of shown) {
-    const { top, left, rows, columns } = grid.window;
-    const { title, details, partial } = captionOf(run, view, shown.length > 1);
-    const chosen = inView(left, columns, run.columns.size).map((column, index) => ({
-      column,
-      x: MARGIN + LABEL + step * index,
-    }));
-    y += LINE;
-    paragraph(`${title}. ${details}. ${partial}`, { "font-weight": "bold" });
-    if (run.meta.max_new_tokens)
-      paragraph(cut(`${run.request.chat ? "Answer" : "Completion"}: ${run.completion}`, LONGEST_TEXT));
-    text(MARGIN, y, "Token ↓  Block →");
-    for (const { column, x } of chosen) text(x + 4, y, blockOf(run.meta.sites[column]));
-    y += LINE;
-    for (const position of inView(top, rows, run.tokens.length)) {
-      text(MARGIN, y, cut(`${position} ${visible(run.tokens[position])}`, 20), { "font-weight": "bold" });
-      for (const row of view.lenses.map((lens) => run.row(lens, position))) {
-        const height = pin ? 2 * LINE : LINE;
-        for (const { column, x } of chosen)
-          box(x, step, height, { fill: fills[Math.max(0, shadeOf(run, row, column, pin))] });
-        for (const { column, x } of chosen) {
-          const room = step * (compact ? stretchAt(row, column) : 1);
-          if (room) box(x, room, height, { fill: "none", stroke: rule });
-          if (room) text(x + 4, y, cut(topText(run, row, column), Math.floor((room - 4) / CHARACTER)));
-          if (!pin) continue;
-          const value = valueText(pin, measured(run, row, column, pin));
-          text(x + 4, y + LINE, compact ? value : `${cut(pinName(pin), 10)} ${value}`, { "font-style": "italic" });
-        }
-        y += height;
+  sheet.y += LINE;
+  for (const each of shown) {
+    const { title, details, partial } = captionOf(each.run, view, shown.length > 1);
+    sheet.y += LINE;
+    sheet.paragraph(`${title}. ${details}. ${partial}`, { "font-weight": "bold" });
+    if (each.run.meta.max_new_tokens)
+      sheet.paragraph(cut(`${each.run.request.chat ? "Answer" : "Completion"}: ${each.run.completion}`, LONGEST_TEXT));
+    drawCells(sheet, each, view, grid.compact);
+  }
+  if (why.found) drawWhy(sheet, why.found, why.reading);
+  return sheet.svg();
+}
+
+/** @param {Sheet} sheet @param {{run: Run, grid: Grid}} shown @param {View} view @param {boolean} compact */
+function drawCells(sheet, { run, grid }, view, compact) {
+  const pin = activePin(view);
+  const { top, left, rows, columns } = grid.window;
+  const step = compact ? COMPACT_COLUMN : WIDE_COLUMN;
+  const height = pin ? 2 * LINE : LINE;
+  const chosen = inView(left, columns, run.columns.size).map((column, index) => ({
+    column,
+    x: MARGIN + LABEL + step * index,
+  }));
+  sheet.text(MARGIN, "Token ↓  Block →");
+  for (const { column, x } of chosen) sheet.text(x + 4, blockOf(run.meta.sites[column]));
+  sheet.y += LINE;
+  for (const position of inView(top, rows, run.tokens.length)) {
+    sheet.text(MARGIN, cut(`${position} ${visible(run.tokens[position])}`, 20), { "font-weight": "bold" });
+    for (const row of view.lenses.map((lens) => run.row(lens, position))) {
+      for (const { column, x } of chosen)
+        sheet.box(x, step, height, fillOf(Math.max(0, shadeOf(run, row, column, pin)), pin));
+      for (const { column, x } of chosen) {
+        const room = step * (compact ? stretchAt(row, column) : 1);
+        if (room) sheet.box(x, room, height, "none", "var(--line)");
+        if (room) sheet.text(x + 4, cut(topText(run, row, column), Math.floor((room - 4) / CHARACTER)));
+        if (!pin) continue;
+        const value = valueText(pin, measured(run, row, column, pin));
+        const look = { "font-style": "italic", dy: LINE };
+        sheet.text(x + 4, compact ? value : `${cut(pinName(pin), 10)} ${value}`, look);
       }
+      sheet.y += height;
     }
   }
-  const size = { width, height: y + MARGIN };
-  const figure = shape(
-    "svg",
-    { ...size, viewBox: `0 0 ${width} ${size.height}`, "font-family": "monospace", "font-size": 12 },
-    shape("rect", { ...size, fill: fills[0] }),
-  );
-  for (const part of parts) figure.append(part);
-  return new XMLSerializer().serializeToString(figure);
 }

@@ -10,9 +10,10 @@ import { Pane } from "./pane.js";
 import { drawPins, withPin } from "./pins.js";
 import { activePin, fillOf, legendOf } from "./shading.js";
 import { lensName } from "./text.js";
+import { Why } from "./why.js";
 
 /** @import {Session} from "./session.js" */
-/** @import {Cell, PaneName, Scroll, StoredView, Token, View} from "./types.js" */
+/** @import {Cell, PaneName, Question, Scroll, StoredView, Token, View} from "./types.js" */
 
 const PANES = /** @type {const} */ (["base", "edited"]);
 const DARK = matchMedia("(prefers-color-scheme: dark)");
@@ -54,6 +55,11 @@ export class Screen {
       scrolled: (pane) => this.#scrolled(pane),
     };
     this.panes = { base: new Pane("base", this.view, events), edited: new Pane("edited", this.view, events) };
+    this.why = new Why({
+      ask: (question) => this.#explain(question),
+      pin: (token) => this.pin(token),
+      changed: () => this.#keepCellInSight(),
+    });
     const resized = new ResizeObserver(() => this.update());
     for (const { grid } of Object.values(this.panes)) {
       resized.observe(grid.element);
@@ -93,7 +99,7 @@ export class Screen {
    * @param {StoredView} stored
    */
   restore({ corner, ...view }) {
-    Object.assign(this.view, view);
+    Object.assign(this.view, { why: null }, view);
     const cell = view.selected;
     this.#following = cell ? null : {};
     // In a smaller window than the one that it was stored from, a cell that was in sight stays in sight.
@@ -107,6 +113,7 @@ export class Screen {
    */
   follow(word) {
     this.#following = { word };
+    this.view.why = null;
     this.#resumeAt = null;
   }
 
@@ -169,6 +176,21 @@ export class Screen {
     });
   }
 
+  /** @param {Question | null} question */
+  #explain(question) {
+    this.view.why = question;
+    if (question) this.#following = null;
+    this.viewChanged(false);
+    this.#keepCellInSight();
+  }
+
+  /** The "Why?" panel takes its room from the grids, and grows when its answer comes. */
+  #keepCellInSight() {
+    const { selected, why } = this.view;
+    if (why && selected?.position === why.position) this.#scroll ??= { cell: selected, centre: false };
+    this.update();
+  }
+
   #draw() {
     const { session, view } = this;
     if (this.#following && session.base) {
@@ -178,13 +200,19 @@ export class Screen {
     const cell = [this.#pointed, view.selected].find((each) => each && this.#exists(each)) ?? null;
     const run = cell && session[cell.pane];
     this.#drawControls();
+    this.why.draw(session.base, view.why);
     for (const name of PANES) this.panes[name].drawText(session[name], Boolean(session.edited));
     for (const name of PANES) this.panes[name].drawGrid(session[name], this.#scroll, this.#theme);
     // While rows still arrive, a cell may not be there yet, or may not yet have room to be in the middle.
     if (session.busy !== "running" || !(this.#scroll?.centre || this.#scroll?.corner)) this.#scroll = null;
     const pin = (/** @type {Token} */ token) => this.pin(token);
-    drawDetail(run, cell, view, pin);
-    drawCurves(run, cell, view);
+    const explain = (/** @type {Question} */ question) => {
+      this.#explain(question);
+      // The frame that this asks for comes first, so the panel is there by then.
+      requestAnimationFrame(() => $("why").focus());
+    };
+    drawDetail(run, cell, view, pin, explain);
+    drawCurves(run, cell, view, explain);
     drawDecomposition(run, cell, view, pin, () => this.update());
   }
 
@@ -270,6 +298,6 @@ export class Screen {
 
   #saveFigure() {
     const shown = this.session.runs.map((run, index) => ({ run, grid: this.panes[PANES[index]].grid }));
-    saveFile("lensport.svg", [figureOf(shown, this.view)], "image/svg+xml");
+    saveFile("lensport.svg", [figureOf(shown, this.view, this.why)], "image/svg+xml");
   }
 }

@@ -23,6 +23,17 @@
  */
 
 /**
+ * The answer of the attribution route, which splits one logit into parts.
+ * @typedef {{block: number, head: number}} Head
+ * @typedef {{kind: "embedding" | "attention" | "recurrent" | "mlp" | "constant" | "block", block: number | null,
+ *   value: number, heads?: number[] | null, sources?: number[] | null}} Part
+ * @typedef {Head & {value: number, top: (Token & Ranked)[], attention?: number[] | null,
+ *   sources?: number[] | null}} HeadReading
+ * @typedef {{site: string, position: number, mode: string, lens: string, token: Token, logit: number,
+ *   uncapped_logit: number, parts: Part[], head_readings: HeadReading[], tokens: PlacedToken[]}} Attribution
+ */
+
+/**
  * What the page needs to know of the served model. Each lens has the sites that it can read.
  * @typedef {{name: string, sites: string[], lenses: Map<string, string[]>, chats: boolean, thinks: boolean,
  *   needsToken: boolean, keepsAlerts: boolean}} Model
@@ -52,11 +63,14 @@
 /**
  * A view is how the runs are looked at. `lenses` has one name, or two to compare; "logit" is the logit lens. `compact`
  * squeezes all the blocks into the grid's width. A stored view also has the row and column at the grid's `corner`, and
- * whether the chosen cell was in sight from there.
+ * whether the chosen cell was in sight from there. `why` is the token that "Why?" explains in a cell of the unedited
+ * run, with the head that is chosen.
  * @typedef {"base" | "edited"} PaneName
  * @typedef {{pane: PaneName, position: number, column: number}} Cell
  * @typedef {Token & {colour: number}} Pin
- * @typedef {{lenses: string[], pins: Pin[], active: number | null, selected: Cell | null, compact: boolean}} View
+ * @typedef {{position: number, column: number, lens: string, id: number, head: Head | null}} Question
+ * @typedef {{lenses: string[], pins: Pin[], active: number | null, selected: Cell | null, why: Question | null,
+ *   compact: boolean}} View
  * @typedef {{top: number, left: number, showsCell: boolean}} Corner
  * @typedef {View & {corner?: Corner}} StoredView
  * @typedef {{cell?: Cell | null, centre?: boolean, corner?: Corner}} Scroll Where a grid is to be moved.
