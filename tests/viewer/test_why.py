@@ -127,11 +127,11 @@ def test_a_link_and_a_figure_keep_it_and_a_new_prompt_closes_it(page, server, le
 def test_an_older_bundle_shows_the_split_by_blocks(page):
     with hosting(ROOT / "tests/fixtures/bundle-format-2") as (server, _, gate), lensport.open(server.url) as lens:
         gate.open()
-        grid = lens.analyze(PROMPT, max_new_tokens=0, pinned_token_ids=[70]).collect()
-        found = lens.attribute(PROMPT, site=1, position=2, token_id=70)
+        grid = lens.analyze(PROMPT, max_new_tokens=0).collect()
+        found = lens.attribute(PROMPT, site=1, position=2, token_id="7")
         run(visit(page, server.url), PROMPT, 0)
         finished(page, len(grid.tokens))
-        pin(page, grid.meta.named_tokens[0].text)
+        pin(page, "7")
         page.click("#base-2-1")
         page.click("#curves .why")
         assert_lists_the_largest(page, {f"Block {part.block}": part.value for part in found.parts})

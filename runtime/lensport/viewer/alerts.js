@@ -110,6 +110,7 @@ function snapshotOf({ summary: { alert }, token_ids, text, lens, terms }, model,
     pins,
     active: pins[0]?.id ?? null,
     selected: { pane: "base", position: alert.position, column },
+    why: null,
   };
   return { shown: draft, typed: draft, setAside: null, lengths: {}, view: opened };
 }
