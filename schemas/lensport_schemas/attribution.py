@@ -119,7 +119,7 @@ class ResidualTerm(Struct, frozen=True):
 
 
 class AttributionGraph(Struct, frozen=True):
-    """How a model's residual adds up, which is also the order of the rows that `attribution.onnx` gives."""
+    """How a model's residual adds up, and so what `attribution.onnx` gives."""
 
     terms: Annotated[list[ResidualTerm], doc("The terms, in the model's order.")]
     carries: Annotated[

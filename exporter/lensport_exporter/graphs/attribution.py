@@ -1,20 +1,22 @@
 """`attribution.onnx`: the portable decoder in float32, which also splits the residual at its last token into terms.
 
-It takes one sequence and a `direction` u. With z a head's output, W its rows of the output projection, and `before`
-and `after` the elementwise factors around that projection, the head's term is `after * ((before * z) W)`. Since z is
-the sum of `attention weight * value` over the positions, a position's share of u . term is
+It takes one sequence, with a cache that ends at its last token, and a `direction` u.
+
+With z a head's output, W its rows of the output projection, and `before` and `after` the elementwise factors around
+that projection, the head's term is `after * ((before * z) W)`. Since z is the sum of `attention weight * value` over
+the positions, a position's share of u . term is
 
     attention weight * value . (before * (W (after * u)))
 """
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
+from lensport.backend.attribution import output_name
 from lensport.bundle import layout
 from lensport_exporter.builder import FLOAT, Value
 from lensport_exporter.graphs.lowering import Lowering
-from lensport_exporter.graphs.terms import Addend, HeadLayout, ResidualSum, Step, Term, residual_sum
+from lensport_exporter.graphs.terms import HeadLayout, ResidualSum, Step, Term, residual_sum
 from lensport_exporter.graphs.trace import Trace
 from lensport_exporter.layers.attention import last_weights_nodes, value_products_nodes
 from lensport_exporter.layers.linear import bias_node, matrix_nodes
@@ -39,6 +41,16 @@ def write_attribution(
     return AttributionGraph(terms, found.carries)
 
 
+@dataclass(frozen=True, slots=True)
+class _TermNodes:
+    """A term, with its rows `[heads or 1, width]`, and for attention its weights and sources `[heads, length]`."""
+
+    term: ResidualTerm
+    vectors: Value
+    attention: Value | None = None
+    sources: Value | None = None
+
+
 class _Writer:
     """Adds the nodes that split the residual to a lowered decoder."""
 
@@ -46,62 +58,60 @@ class _Writer:
         self.graph = lowering.graph
         self._lowering, self._structure, self._weights = lowering, structure, weights
         self._direction = self.graph.input("direction", FLOAT, [structure.width])
-        self._terms: list[ResidualTerm] = []
-        self._vectors: list[Value] = []
-        self._attention: list[Value] = []
-        self._sources: list[Value] = []
 
     def write(self, found: ResidualSum) -> list[ResidualTerm]:
+        """Each term is an output of its own, and the blocks are written in reverse.
+
+        ONNX Runtime starts with the output that is last in the file. So it finds each block's terms right after that
+        block has run, and need not hold the activations of all the blocks.
+        """
         graph, width = self.graph, self._structure.width
-        for term in found.terms:
-            if term.heads is None:
-                self._add(ResidualTerm(term.kind, term.block), self._sum(term.addends))
-            else:
-                self._add_heads(term, term.heads)
-        residuals = [self._last(self._lowering.wide(output), width) for output in found.outputs]
-        graph.output("residuals", graph.Concat(*residuals, axis=0), FLOAT, [len(residuals), width])
-        graph.output("vectors", graph.Concat(*self._vectors, axis=0), FLOAT, [None, width])
-        for name, rows in (("attention", self._attention), ("sources", self._sources)):
-            joined = graph.Concat(*rows, axis=0) if rows else graph.constant(np.zeros((0, 0), np.float32))
-            graph.output(name, joined, FLOAT, [None, None])
-        return self._terms
+        terms: list[_TermNodes] = []
+        for block in reversed(range(len(found.outputs))):
+            residual = self._last(self._lowering.wide(found.outputs[block]), width)
+            graph.output(output_name("residual", block), residual, FLOAT, [1, width])
+            terms[:0] = [nodes for term in found.terms if (term.block or 0) == block for nodes in self._nodes(term)]
+        for number, nodes in enumerate(terms):
+            for kind, value in (("vectors", nodes.vectors), ("attention", nodes.attention), ("sources", nodes.sources)):
+                if value is not None:
+                    graph.output(output_name(kind, number), value, FLOAT, [None, None])
+        return [nodes.term for nodes in terms]
 
-    def _add(self, term: ResidualTerm, vectors: Value) -> None:
-        self._terms.append(term)
-        self._vectors.append(vectors)
-
-    def _sum(self, addends: list[Addend]) -> Value:
-        """`[1, width]`"""
+    def _nodes(self, term: Term) -> list[_TermNodes]:
+        if term.heads is not None:
+            return self._head_nodes(term, term.heads)
         vectors = []
-        for addend in addends:
+        for addend in term.addends:
             vector = self._last(self._lowering.wide(addend.value), self._structure.width)
             vectors.append(vector if addend.factor == 1 else self.graph.Mul(vector, addend.factor))
-        return vectors[0] if len(vectors) == 1 else self.graph.Sum(*vectors)
+        return [_TermNodes(ResidualTerm(term.kind, term.block), self.graph.Sum(*vectors))]
 
-    def _add_heads(self, term: Term, heads: HeadLayout) -> None:
-        graph, width = self.graph, self._structure.width
+    def _head_nodes(self, term: Term, heads: HeadLayout) -> list[_TermNodes]:
+        """The layer's heads, and then its output projection's bias, which belongs to no head."""
+        graph, width, joined_width = self.graph, self._structure.width, heads.count * heads.width
         name, (linear,) = self._lowering.product([heads.projection])
         after = self._factors(heads.after, width)
         if (multiplier := term.addends[0].factor) != 1:
-            after = graph.constant(multiplier) if after is None else graph.Mul(after, multiplier)
+            after = self._times(graph.constant(multiplier), after)
         matrices = graph.Reshape(matrix_nodes(graph, self._weights, name, linear), [heads.count, heads.width, width])
-        outputs = self._last(self._lowering.wide(heads.projection.inputs[0]), heads.count * heads.width)
-        vectors = graph.MatMul(graph.Reshape(outputs, [heads.count, 1, heads.width]), matrices)
-        self._add(ResidualTerm(term.kind, term.block, heads.count), self._times(graph.Squeeze(vectors, [1]), after))
-        if (bias := bias_node(graph, self._weights, name, [linear])) is not None:
-            self._add(ResidualTerm("constant", term.block), self._times(graph.Unsqueeze(bias, [0]), after))
+        outputs = self._last(self._lowering.wide(heads.projection.inputs[0]), joined_width)
+        vectors = graph.Squeeze(graph.MatMul(graph.Reshape(outputs, [heads.count, 1, heads.width]), matrices), [1])
+        nodes = _TermNodes(ResidualTerm(term.kind, term.block, heads.count), self._times(vectors, after))
         if term.kind == "attention":
             direction = graph.Reshape(self._times(self._direction, after), [width])
-            directions = graph.Reshape(graph.MatMul(matrices, direction), [1, -1])
-            self._add_sources(heads, self._times(directions, self._factors(heads.before, heads.count * heads.width)))
+            directions = graph.Reshape(graph.MatMul(matrices, direction), [1, joined_width])
+            nodes = self._with_sources(nodes, heads, self._times(directions, self._factors(heads.before, joined_width)))
+        if (bias := bias_node(graph, self._weights, name, [linear])) is None:
+            return [nodes]
+        return [nodes, _TermNodes(ResidualTerm("constant", term.block), self._times(graph.Unsqueeze(bias, [0]), after))]
 
-    def _add_sources(self, heads: HeadLayout, directions: Value) -> None:
+    def _with_sources(self, nodes: _TermNodes, heads: HeadLayout, directions: Value) -> _TermNodes:
         """`directions` has the vector that each head's values are multiplied with, one head after another."""
         index, stream = heads.mixer.attributes["index"].as_int(), self._lowering.stream
         layer = self._structure.attention[index]
         weights = last_weights_nodes(stream, index, layer, self._lowering.wide(heads.mixer.inputs[0]))
-        self._attention.append(weights)
-        self._sources.append(self.graph.Mul(weights, value_products_nodes(stream, index, layer, directions)))
+        sources = self.graph.Mul(weights, value_products_nodes(stream, index, layer, directions))
+        return replace(nodes, attention=weights, sources=sources)
 
     def _factors(self, steps: list[Step], width: int) -> Value | None:
         """`[1, width]`: what the steps multiply each element by, found by running them on ones. None if that is 1."""

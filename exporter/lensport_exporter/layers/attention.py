@@ -138,13 +138,15 @@ def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Val
 
 
 def last_weights_nodes(stream: Stream, index: int, layer: Attention, query: Value) -> Value:
-    """`[heads, length]`: the last token's attention weights, in a portable decoder that runs one sequence."""
+    """`[heads, length]`: the last token's attention weights, in a portable decoder whose one cache is full."""
     graph, keys = stream.graph, stream.updated[_cache_names(index)[0]]
     scores = _products(graph, layer, keys, graph.Mul(graph.Gather(query, -1, axis=2), layer.scale))
     if layer.softcap:
         scores = graph.Mul(graph.Tanh(graph.Div(scores, float(layer.softcap))), float(layer.softcap))
-    allowed = graph.Reshape(graph.Gather(_allowed(stream, layer, keys), -1, axis=2), [-1])
-    scores = graph.Where(allowed, scores, -np.inf)
+    if layer.window:
+        # The cache ends at the last token, so only a window hides anything.
+        length = graph.Squeeze(graph.Shape(scores, start=1))
+        scores = graph.Where(graph.Less(graph.Range(0, length, 1), graph.Sub(length, layer.window)), -np.inf, scores)
     if layer.sinks is None:
         return graph.Softmax(scores)
     sinks = np.array(layer.sinks, np.float32)[:, None]

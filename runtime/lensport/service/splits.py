@@ -41,21 +41,14 @@ def heads_of(graph: AttributionGraph) -> list[list[Head]]:
 
 def split_by_layers(graph: AttributionGraph, found: ResidualTerms, last_block: int) -> Iterator[Term]:
     """The terms of the output of `last_block`, from a run of the attribution graph."""
-    row = attention_row = 0
-    for term, heads in zip(graph.terms, heads_of(graph), strict=True):
+    for number, (term, heads) in enumerate(zip(graph.terms, heads_of(graph), strict=True)):
         block = term.block or 0
         if block > last_block:
             return
-        carry = np.float64(math.prod(graph.carries[block + 1 : last_block + 1]))
-        vectors = carry * found.vectors[row : row + max(1, term.heads)].astype(np.float64)
-        row += len(vectors)
-        if term.kind == "attention" and heads:
-            rows = slice(attention_row, attention_row + len(heads))
-            attention_row += len(heads)
-            sources = carry * found.sources[rows].astype(np.float64)
-            yield Term(term.kind, term.block, vectors, heads, found.attention[rows], sources)
-        else:
-            yield Term(term.kind, term.block, vectors, heads)
+        carry = math.prod(graph.carries[block + 1 : last_block + 1])
+        vectors = carry * found.vectors[number].astype(np.float64)
+        sources = carry * found.sources[number].astype(np.float64) if number in found.sources else None
+        yield Term(term.kind, term.block, vectors, heads, found.attention.get(number), sources)
 
 
 def split_by_blocks(blocks: list[int], residuals: Floats) -> Iterator[Term]:
