@@ -68,7 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=lambda text: Path(text).resolve())
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[16, 512, 1024, 2048, 4096])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[16, 512, 1024, 2048])
     options = parser.parse_args()
     bundle = options.bundle
     print(f"{hardware()}; start-ups are medians of {options.repeats}\n")
