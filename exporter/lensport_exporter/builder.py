@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, with deterministic names and its large tensors in safetensors files."""
+"""Build ONNX graphs from Python expressions, with deterministic names and their large tensors in safetensors files."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -20,10 +20,13 @@ from lensport_schemas.recipe import Precision
 OPSET = 24
 CONTRIB = "com.microsoft"
 _IR_VERSION = 11
-FLOAT, DOUBLE, BOOL = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL
-INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+FLOAT = ir.DataType.FLOAT
+DOUBLE = ir.DataType.DOUBLE
+BOOL = ir.DataType.BOOL
+INT32 = ir.DataType.INT32
+INT64 = ir.DataType.INT64
 KINDS: dict[str, ir.DataType] = {"float32": FLOAT, "float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
-# Operators that only move values about, so they can run before a widening as well as after it.
+# These operators only move values about, so they can run before a widening as well as after it.
 MOVING = frozenset({"Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
 
 Value = ir.Value
@@ -36,10 +39,10 @@ def is_half(value: Value) -> bool:
 
 
 class GraphBuilder:
-    """`graph.MatMul(a, b)` adds a node and gives its output.
+    """An ONNX graph under construction. `graph.MatMul(a, b)` adds a node, and returns its output.
 
     An operand is a value or a constant: a Python float becomes float32, and ints become int64. A node whose first
-    operand has 16 bits is taken to give 16 bits. A `prefix` keeps its names apart from another builder's.
+    operand has 16 bits is assumed to give 16 bits. A `prefix` keeps the names apart from another builder's.
     """
 
     def __init__(self, name: str, parent: "GraphBuilder | None" = None, *, prefix: str = "") -> None:
@@ -58,6 +61,7 @@ class GraphBuilder:
         return partial(self._single, op)
 
     def node(self, op: str, *operands: Operand, outputs: int, domain: str = "", **attributes: Any) -> list[Value]:
+        """Add a node with any number of outputs, and return them. An operand of None is an optional input left out."""
         inputs = [None if operand is None else self.constant(operand) for operand in operands]
         results = [Value(name=self._fresh(op)) for _ in range(outputs)]
         self.body.append(ir.node(op, inputs, attributes, domain=domain, outputs=results, name=results[0].name))
@@ -72,6 +76,7 @@ class GraphBuilder:
         return results
 
     def constant(self, value: Value | float | Sequence[int] | NDArray[Any]) -> Value:
+        """Return a value for a constant, which is stored once in the graph however often it is used."""
         if isinstance(value, Value):
             return value
         kind = np.float32 if isinstance(value, float) else np.int64
@@ -83,18 +88,21 @@ class GraphBuilder:
         return self._constants[key]
 
     def external(self, key: str, dtype: Precision | None = None) -> Value:
-        """The tensor of that name in one of the files that `save` is given."""
+        """Return a value for the tensor of this name in one of the safetensors files beside the saved graph."""
         kind = None if dtype is None else ir.TensorType(KINDS[dtype])
         return self._root._external.setdefault(key, Value(name=key, type=kind))
 
     def first_rows(self, key: str, rows: int, dtype: Precision) -> Value:
-        """The start of a stored tensor. It points at the same bytes, so unlike a `Slice` it costs no copy."""
+        """Return the first rows of a stored tensor.
+
+        They point at the same bytes, so unlike a `Slice` this costs no copy.
+        """
         name = layout.unpadded_key(key)
         self._root._first_rows[name] = (key, rows)
         return self.external(name, dtype)
 
     def converted(self, value: Value, dtype: Precision) -> Value:
-        """A float tensor in `dtype`, cast once however often it is asked for."""
+        """Return a float tensor in `dtype`. It is cast only once, however often this is called."""
         kind = KINDS[dtype]
         if (value.dtype or FLOAT) == kind:
             return value
@@ -103,18 +111,19 @@ class GraphBuilder:
         return self._casts[value, kind]
 
     def reshaped(self, value: Value, shape: Sequence[int]) -> Value:
-        """`shape` has no 0, so it does not depend on the value's own, and any reshaping just before can be skipped."""
+        """Reshape a value, skipping any reshapes just before. `shape` must have no 0, which would copy an old axis."""
         while (node := value.producer()) is not None and node.op_type == "Reshape" and node.inputs[0] is not None:
             value = node.inputs[0]
         return self.Reshape(value, shape)
 
     def input(self, name: str | None, kind: ir.DataType, shape: Shape) -> Value:
+        """Declare an input. In a subgraph it needs no name, since inputs there go by position."""
         value = ir.val(name or self._fresh("input"), kind, ir.Shape(shape))
         self.body.inputs.append(value)
         return value
 
     def output(self, name: str | None, value: Value, kind: ir.DataType, shape: Shape) -> None:
-        """Renames the value where it can, since an Identity would copy it."""
+        """Declare an output. The value itself is renamed where that is possible, since an `Identity` would copy it."""
         producer = value.producer()
         if producer is None or producer.graph is not self.body or value.is_graph_output():
             value = self.Identity(value)
@@ -122,13 +131,13 @@ class GraphBuilder:
         self.body.outputs.append(value)
 
     def subgraph(self, name: str) -> "GraphBuilder":
-        """A branch or loop body, which may use this graph's values."""
+        """Start a branch or a loop's body, which may use this graph's values."""
         return GraphBuilder(name, self)
 
     def save(self, path: Path, *, weights_as_inputs: bool = False) -> None:
-        """The safetensors files that it points into must already lie beside `path`.
+        """Write the graph. The safetensors files that it points into must already be beside `path`.
 
-        With `weights_as_inputs` it points into none, and the caller gives it those tensors under their names.
+        With `weights_as_inputs` it points into no file, and whoever runs it must pass those tensors by name.
         """
         files = [TensorFile(file) for file in sorted(path.parent.glob("*.safetensors"))]
         for name, value in self._external.items():
@@ -137,7 +146,8 @@ class GraphBuilder:
             extent = file.extents[key]
             if rows is not None:
                 extent = replace(extent, shape=(rows, *extent.shape[1:]))
-            kind, shape = value.dtype or ir.DataType.from_numpy(extent.dtype), ir.Shape(extent.shape)
+            kind = value.dtype or ir.DataType.from_numpy(extent.dtype)
+            shape = ir.Shape(extent.shape)
             if weights_as_inputs:
                 value.type, value.shape = ir.TensorType(kind), shape
                 self.body.inputs.append(value)
@@ -159,11 +169,13 @@ class GraphBuilder:
 
 
 def put_constants_first(graph: ir.Graph, weights: Iterable[Value] = ()) -> None:
-    """So that a weight is widened just before its use, and not all of them before the first block.
+    """Reorder the nodes so that each weight is widened just before its use, not all before the first block.
 
-    ONNX Runtime orders nodes by a search back from the outputs, which takes the operand that is last in the file first.
+    ONNX Runtime orders nodes by a search back from the outputs, which visits first the operand that is last in the
+    file. With the constant nodes first in the file, it computes a product's other operand before its weight.
     """
-    constant, others = {*graph.initializers.values(), *weights}, []
+    constant = {*graph.initializers.values(), *weights}
+    others = []
     for node in graph:
         branches = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
         if not branches and all(operand is None or operand in constant for operand in node.inputs):

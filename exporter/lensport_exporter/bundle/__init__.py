@@ -1,1 +1,1 @@
-"""A bundle's descriptive files: its manifest and its model card."""
+"""Write the parts of a bundle that are not graphs: its manifest, its model card and its further lenses."""

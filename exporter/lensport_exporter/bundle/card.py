@@ -1,4 +1,4 @@
-"""A bundle's README, which is a ready model card for the Hub."""
+"""Write a bundle's README, which is also its model card on the Hub."""
 
 import html
 import re
@@ -10,7 +10,7 @@ from lensport.terminal import printable
 from lensport_schemas.manifest import Manifest, NamedLens
 from lensport_schemas.reports import Check, Validation
 
-# What Markdown could take for markup or a link. An underscore between two letters is neither.
+# This matches what Markdown could take for markup or a link. An underscore between two letters is neither.
 _MARKUP = re.compile(r"[\\`*\[\]|#~$@]|:(?=//)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])", re.IGNORECASE)
 _CARD = """---
 {front}---
@@ -81,12 +81,12 @@ def _lens_row(lens: NamedLens) -> str:
 
 
 def _as_text(text: str) -> str:
-    """One line that Markdown shows as it is. A lens's notes quote its file, which anyone may have written."""
+    """Escape text to one line that Markdown shows as it is. Notes may quote a lens's file, which anyone can write."""
     return html.escape(_MARKUP.sub(r"\\\g<0>", printable(" ".join(text.split()))), quote=False)
 
 
 def _as_code(text: str) -> str:
-    """For between backticks, where nothing can be escaped."""
+    """Make text safe between backticks. Nothing can be escaped there, so doubtful characters are replaced."""
     return re.sub(r"[^\w .@/:#+=-]", "?", text)
 
 

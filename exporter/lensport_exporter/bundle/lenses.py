@@ -1,4 +1,4 @@
-"""A bundle's further lenses. Each is a lens folder of its own inside the bundle, and no graph depends on it."""
+"""Add further lenses to a bundle. Each is a lens folder inside the bundle, and no graph depends on it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +18,7 @@ from lensport_schemas.recipe import MEAN_FIELD_METHODS
 
 
 def named_lens(folder: Path, artifact: str, name: str, lens: JacobianLens) -> NamedLens:
+    """Build the manifest's entry for a lens whose matrices have been written to `artifact`."""
     description = lens.description
     return NamedLens(
         name=name,
@@ -43,7 +44,10 @@ def write_further(
     *,
     allow_other_model: bool,
 ) -> list[NamedLens]:
-    """After the lenses whose names are `taken`. Only the blocks that are `sites` of the bundle are kept."""
+    """Find, check and write more lenses, after those whose names are `taken`. Returns their entries.
+
+    Only the blocks that are among the bundle's `sites` are kept.
+    """
     written: list[NamedLens] = []
     for number, argument in enumerate(arguments, len(taken)):
         located = locate_lens(argument.source, host.name)
@@ -64,6 +68,7 @@ def write_further(
 
 
 def with_further(manifest: Manifest, lenses: Sequence[NamedLens]) -> Manifest:
+    """Return the manifest with these lenses added, both to its list and to its recipe."""
     build = manifest.lensport
     sources = [str(LensArgument(lens.name, lens.origin.source)) for lens in lenses]
     recipe = replace(

@@ -18,6 +18,7 @@ from lensport_exporter.model.tokenizer import Text
 from lensport_schemas import manifest as types
 from lensport_schemas.recipe import Recipe
 
+# For each estimator, these are the protocol's `estimator` and `target_position_policy`.
 _ESTIMATORS = {
     "future_integrated": (
         "gradients summed over present and later positions, averaged over sources",
@@ -36,9 +37,12 @@ def describe(
     decoders: Decoders,
     unembedding_key: str,
 ) -> types.Manifest:
-    """The files now in `folder` are listed, but not yet hashed."""
-    source, text, width = loaded.source, loaded.text, loaded.structure.width
-    vocabulary, rules = text.prompter.vocabulary, text.prompter.rules
+    """Build the manifest. It lists the files that are now in `folder`, but `seal` adds their hashes."""
+    source = loaded.source
+    text = loaded.text
+    width = loaded.structure.width
+    vocabulary = text.prompter.vocabulary
+    rules = text.prompter.rules
     tokenizer_fingerprint = fingerprints.of_bytes(text.tokenizer_json.encode())
     chat = _chat(text)
     adds_bos = text.prompter.prompt_ids("")[:1] == [text.reference.bos_token_id]
@@ -89,7 +93,7 @@ def describe(
 
 
 def seal(folder: Path, manifest: types.Manifest) -> str:
-    """Write the manifest with every file's hash, and its own. That last one is the bundle's digest."""
+    """Write the manifest with every file's hash, and return the manifest's own hash, which is the bundle's digest."""
     hashes = fingerprints.of_files(folder, _names(folder))
     files = {name: types.FileInfo(found, (folder / name).stat().st_size) for name, found in hashes.items()}
     build = msgspec.structs.replace(manifest.lensport, files=files)
@@ -118,7 +122,8 @@ def _site(index: int, block: int, width: int, centered: bool) -> types.Site:
 
 
 def _lens(lens: JacobianLens) -> types.LensInfo:
-    fitting, (estimator, targets) = lens.report.fitting, _ESTIMATORS[lens.report.estimator_kind]
+    fitting = lens.report.fitting
+    (estimator, targets) = _ESTIMATORS[lens.report.estimator_kind]
     affine = types.CenteringInfo("affine", layout.TARGET_MEAN_KEY)
     return types.LensInfo(
         method=METHOD_NAMES[lens.description.method],
@@ -133,8 +138,10 @@ def _lens(lens: JacobianLens) -> types.LensInfo:
 
 
 def _chat(text: Text) -> types.ChatInfo:
-    """Found by rendering small chats, since a template declares none of this."""
-    template, vocabulary, rules = text.prompter.templates.get("default"), text.prompter.vocabulary, text.prompter.rules
+    """Find what the chat template supports by rendering small chats, since a template declares none of it."""
+    template = text.prompter.templates.get("default")
+    vocabulary = text.prompter.vocabulary
+    rules = text.prompter.rules
     if template is None:
         return types.ChatInfo()
 
@@ -149,7 +156,7 @@ def _chat(text: Text) -> types.ChatInfo:
     system = "said by system" in rendered("system", "user")
     return types.ChatInfo(
         template_fingerprint=fingerprints.of_bytes(text.templates["default"].encode()),
-        supported_roles=["system"] * system + ["user", "assistant"],
+        supported_roles=["system", "user", "assistant"] if system else ["user", "assistant"],
         system_message_policy="optional" if system else "unsupported",
         beginning_of_sequence=rules.template_tokens.get("bos_token"),
         generation_prompt=opened.removeprefix(closed) if opened.startswith(closed) else None,

@@ -1,4 +1,4 @@
-"""A bundle's decoders: the portable one, the fused ones and WebGPU's, over one set of weights."""
+"""Write a bundle's decoders: the portable one, the fused ones and WebGPU's, all over one set of weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,10 @@ from lensport_schemas.recipe import Precision
 
 @dataclass(frozen=True, slots=True)
 class Decoders:
-    """`states` are the portable decoder's."""
+    """What the manifest records about the decoders: each one's state tensors, and why none is fused if so.
+
+    `states` belong to the portable decoder.
+    """
 
     states: list[State]
     fused: list[FusedGraphs]
@@ -25,15 +28,16 @@ class Decoders:
 
 
 def portable_dtype(dtype: Precision) -> Precision:
-    """Neither NumPy nor the CPU provider can compute in bfloat16, and the portable decoder is for both."""
+    """Return the portable decoder's dtype. It is for NumPy and CPUs too, and neither can compute in bfloat16."""
     return "float32" if dtype == "bfloat16" else dtype
 
 
 def write_decoders(
     folder: Path, trace: Trace, structure: ModelStructure, lens: JacobianLens, storage: Storage
 ) -> Decoders:
-    """The weights don't depend on the lens, so files of them that are already in `folder` are kept."""
-    weights, dtype = WeightStore(storage), storage.dtype
+    """Lower the trace to each decoder. Weights that are already in `folder` are kept, since no lens changes them."""
+    weights = WeightStore(storage)
+    dtype = storage.dtype
     portable = Lowering(trace, structure, lens, weights, "rows", portable_dtype(dtype))
     if not (folder / layout.DECODER_WEIGHTS).exists():
         weights.write(folder)

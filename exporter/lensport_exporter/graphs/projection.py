@@ -1,4 +1,4 @@
-"""`projection.onnx`: J, as an input, applied to some tokens at a run of sites."""
+"""Write `projection.onnx`, which takes J as an input and applies it to some tokens at consecutive sites."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ def write_projection(folder: Path, width: int) -> None:
     residuals = graph.input("residuals", FLOAT, ["sites", "all_tokens", width])
     chosen = graph.Gather(residuals, graph.input("tokens", INT64, ["tokens"]), axis=1)
     centered = graph.Sub(chosen, graph.input("source_means", FLOAT, ["sites", 1, width]))
-    # J on the left: the CPU would pack a right-hand matrix again on every run, which costs more than a step's product.
+    # J goes on the left. The CPU would pack a right-hand matrix again on every run, which costs more than the product.
     columns = graph.MatMul(
         graph.input("transports", FLOAT, ["sites", width, width]), graph.Transpose(centered, perm=[0, 2, 1])
     )

@@ -1,6 +1,7 @@
-"""`readout.onnx`: any rows in; top tokens, pinned ranks and normalizers out. All in float32.
+"""Write `readout.onnx`, which turns any rows into top tokens, pinned ranks and normalizers, all in float32.
 
-`scores.onnx` is the same for the CPU, where NumPy counts ranks faster: it gives the scores in their place.
+`scores.onnx` is the same graph for the CPU, where NumPy counts ranks faster. It outputs all the scores in place of the
+ranks.
 """
 
 from pathlib import Path
@@ -15,7 +16,8 @@ from lensport_exporter.graphs.head import StoredHead
 def write_readouts(folder: Path, head: StoredHead) -> None:
     for name, pins in ((layout.READOUT, _ranked_pins), (layout.SCORES, _unranked_pins)):
         graph = GraphBuilder("readout")
-        normed, bias = head.normed(graph, *head.row_inputs(graph)), head.bias(graph)
+        normed = head.normed(graph, *head.row_inputs(graph))
+        bias = head.bias(graph)
         scores = head.masked(graph, graph.Gemm(normed, head.weight(graph), *([bias] if bias else []), transB=1))
         _top(graph, scores, head)
         pins(graph, scores, graph.input("pinned_ids", INT64, ["pins", "rows"]), head)
@@ -41,7 +43,7 @@ def _top(graph: GraphBuilder, scores: Value, head: StoredHead) -> None:
 
 
 def _ranked_pins(graph: GraphBuilder, scores: Value, pinned: Value, head: StoredHead) -> None:
-    """One pin a round, so memory does not grow with their number."""
+    """Output the pins' logits and ranks. A loop takes one pin at a time, so memory does not grow with their number."""
     body = graph.subgraph("pin")
     number, going = body.input(None, INT64, []), body.input(None, BOOL, [])
     ids = body.Unsqueeze(body.Gather(pinned, number), [1])
@@ -57,12 +59,14 @@ def _ranked_pins(graph: GraphBuilder, scores: Value, pinned: Value, head: Stored
 
 
 def _unranked_pins(graph: GraphBuilder, scores: Value, pinned: Value, head: StoredHead) -> None:
+    """Output the pins' logits, and all the scores for the runtime to rank them."""
     own = graph.Transpose(graph.GatherElements(scores, graph.Transpose(pinned), axis=1))
     graph.output("pinned_logits", head.finish(graph, own), FLOAT, ["pins", "rows"])
     graph.output("scores", scores, FLOAT, ["rows", len(head.real)])
 
 
 def _normalizers(graph: GraphBuilder, scores: Value, head: StoredHead) -> None:
+    """Output each row's log-sum-exp if `normalize` is set, and otherwise an empty tensor."""
     wanted, unwanted = graph.subgraph("normalize"), graph.subgraph("skip")
     wanted.output(None, head.log_normalizers(wanted, scores), FLOAT, [None])
     unwanted.output(None, unwanted.Reshape(unwanted.Slice(scores, [0, 0], [0, 1]), np.array([-1])), FLOAT, [None])

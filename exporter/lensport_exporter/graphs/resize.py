@@ -1,4 +1,4 @@
-"""`resize.onnx`: pad or crop a state tensor, so that the runtime can move cache rows without leaving the device."""
+"""Write `resize.onnx`, which pads or crops a state tensor, so that cache rows can move without leaving the device."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from lensport_schemas.recipe import Precision
 
 
 def write_resize(folder: Path, dtype: Precision) -> None:
-    graph, kind = GraphBuilder("resize"), KINDS[dtype]
+    graph = GraphBuilder("resize")
+    kind = KINDS[dtype]
     state = graph.input("state", kind, ["outer", "length", "inner"])
     resized = graph.Pad(state, graph.input("pads", INT64, [6]))
     graph.output("resized", resized, kind, ["new_outer", "new_length", "new_inner"])

@@ -10,9 +10,10 @@ from lensport_exporter.builder import CONTRIB, INT64, GraphBuilder, Value
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
-    """`[rows, count]`, in order of their bounds: token `ids`, their `places` in the flattened scores, and `slack`.
+    """The tokens that may be among each row's best, in descending order of their upper bounds.
 
-    `cutoff` `[rows, 1]` bounds how far any other token's score is above the mean.
+    Their `ids`, their `places` in the flattened scores and their `slack` are each `[rows, count]`. `cutoff` is
+    `[rows, 1]`, and bounds how far above the mean any other token's score can be.
     """
 
     ids: Value
@@ -22,14 +23,16 @@ class Candidates:
 
 
 class RoughScores:
-    """A token's score is about `mean + step * scores`, and at most `slack` more.
+    """The nodes of the int8 product. A token's true score is about `mean + step * scores`, and at most `slack` more.
 
     `scores` is `[rows, groups * 32]`, in the screen's own order of tokens. The tokens of a group share a scale, and so
-    a `slack`, which is `[rows, groups]`. `mixed` is each row in the screen's basis, and `rounded` the same in int8.
+    they share a `slack`, which is `[rows, groups]`. `mixed` is each row in the screen's basis, and `rounded` is the
+    same in 8 bits, in units of the row's `step`.
     """
 
     def __init__(self, graph: GraphBuilder, normed: Value, groups: int) -> None:
-        self.normed, self.groups = normed, groups
+        self.normed = normed
+        self.groups = groups
         self.rows = graph.Range(0, graph.Squeeze(graph.Shape(normed, end=1)), 1)
         self.mean = graph.Gemm(normed, stored(graph, "mean"), stored(graph, "mean.offset"))
         self.mixed = graph.Gemm(normed, stored(graph, "mix"), stored(graph, "mix.offset"))
@@ -46,7 +49,10 @@ class RoughScores:
         self._best = graph.Mul(graph.Reshape(graph.ReduceMax(self._by_group, [1]), [-1, groups]), self.step)
 
     def candidates(self, graph: GraphBuilder, rows: Value, slack: Value, count: Value) -> Candidates:
-        """The best `count` tokens of these rows, found among their best `count` groups. `slack` is those rows' own."""
+        """Find the best `count` tokens of these rows, searching only their best `count` groups.
+
+        `slack` has a row for each of `rows`. A group whose slack is minus infinity is never chosen.
+        """
         group_bounds, groups = graph.node("TopK", graph.Add(graph.Gather(self._best, rows), slack), count, outputs=2)
         # Row 2's group 5 is number `2 * groups + 5` of all the rows' groups.
         numbers = graph.Add(graph.Unsqueeze(graph.Mul(rows, self.groups), [1]), groups)
@@ -54,7 +60,8 @@ class RoughScores:
         scores = graph.Mul(graph.Gather(self._by_group, numbers), graph.Unsqueeze(graph.Gather(self.step, rows), [2]))
         bounds = graph.Flatten(graph.Add(scores, graph.Unsqueeze(own_slack, [2])))
         token_bounds, chosen = graph.node("TopK", bounds, count, outputs=2)
-        group, within = graph.Div(chosen, SCREEN_GROUP), graph.Mod(chosen, SCREEN_GROUP)
+        group = graph.Div(chosen, SCREEN_GROUP)
+        within = graph.Mod(chosen, SCREEN_GROUP)
 
         def place_among(group_numbers: Value) -> Value:
             return graph.Add(graph.Mul(graph.GatherElements(group_numbers, group, axis=1), SCREEN_GROUP), within)
@@ -71,8 +78,10 @@ class RoughScores:
 
 
 def stored(graph: GraphBuilder, name: str) -> Value:
+    """Return one of the tensors that `quantize` made."""
     return graph.external(f"screen.{name}")
 
 
 def last(graph: GraphBuilder, values: Value) -> Value:
+    """Return the last column, as `[rows, 1]`."""
     return graph.Gather(values, [-1], axis=1)

@@ -1,11 +1,13 @@
-"""The int8 screen: find each row's likely top tokens in int8, score only those in float32, and say if that is safe.
+"""Write the int8 screen, which finds each row's likely top tokens in int8 and scores only those in float32.
 
-The unembedding is centered, rescaled and randomly rotated before rounding. Rounding errors are then
-near-Gaussian, with a size that the graph computes for each row. Tokens are ranked by an upper bound, the int8
-score plus six standard deviations of that error, and a row is trusted only if its k-th exact logit beats the
-bound of every token that was left out. Sample rows only tune the rescaling: unrepresentative ones make it slower.
+`quantize.py` centers, rescales and randomly rotates the unembedding before rounding it. The rounding errors are then
+nearly Gaussian, with a size that the graph computes for each row. Tokens are ranked by an upper bound, which is the
+int8 score plus six standard deviations of that error. A row is *trusted* only if its k-th exact logit beats the bound
+of every token that was left out.
 
-`screen-normalizing.onnx` is `screen.onnx` with the normalizers of `screen_normalizer.py` as well.
+The sample of residuals only tunes the rescaling. An unrepresentative sample only makes the screen slower.
+
+`screen-normalizing.onnx` is the same graph with the normalizers of `screen_normalizer.py` added.
 """
 
 from pathlib import Path
@@ -21,11 +23,15 @@ from lensport_exporter.graphs.quantize import quantize
 from lensport_exporter.graphs.rough_scores import RoughScores, last, stored
 from lensport_exporter.graphs.screen_normalizer import Normalizer
 
+# For a smaller vocabulary, the dense product is as quick.
 _SMALLEST_VOCABULARY = 2048
 
 
 def write_screen(folder: Path, head: StoredHead, residuals: Tensor) -> None:
-    """`residuals` `[rows, width]` are a sample. A vocabulary so small that dense is as quick gets no screen."""
+    """Write the screen's weights and graphs, unless the vocabulary is small.
+
+    `residuals` are a sample `[rows, width]`.
+    """
     if head.real.sum() < _SMALLEST_VOCABULARY:
         return
     tensors = quantize(head, residuals)
@@ -43,7 +49,7 @@ def _screen(head: StoredHead, groups: int, *, normalizing: bool) -> GraphBuilder
     words_only = graph.input("words_only", BOOL, ["rows"])
     hidden = graph.And(graph.Unsqueeze(words_only, [1]), stored(graph, "non_words"))
     found = rough.candidates(graph, rough.rows, graph.Where(hidden, -np.inf, rough.slack), count)
-    # In order of id, so that ties go to the lower one as they do in the dense readout.
+    # The candidates are sorted by id, so that ties go to the lower one as they do in the dense readout.
     ids, order = graph.node("TopK", found.ids, count, outputs=2, largest=0)
     exact = head.rescored(graph, rough.normed, found.ids)
     values, places = graph.node("TopK", graph.GatherElements(exact, order, axis=1), k, outputs=2)

@@ -1,4 +1,4 @@
-"""The logarithm of a row's softmax denominator, from the screen's int8 scores, to within 0.005.
+"""Estimate the logarithm of a row's softmax denominator from the screen's int8 scores, to within 0.005.
 
 The candidates enter the sum with their exact logits, and all other tokens, the *tail*, with their rough ones. If each
 rough logit is off by an independent error of standard deviation s, the result is off by `s * sqrt(sum of p^2)` over the
@@ -22,18 +22,23 @@ from lensport_exporter.graphs.head import StoredHead
 from lensport_exporter.graphs.quantize import SIGMAS
 from lensport_exporter.graphs.rough_scores import Candidates, RoughScores, stored
 
-# The most that each round allows of the independent error's bound, and of its measure of the shared error. On gpt2 and
-# SmolLM2 these kept the largest error near 0.003, and left one row in forty to the dense readout.
-_FIRST_INDEPENDENT, _FIRST_SHARED = 0.0008, 0.004
-_SECOND_INDEPENDENT, _SECOND_SHARED = 0.0012, 0.0018
+# These are each round's limits on the independent error and on the shared error. On gpt2 and SmolLM2 they kept the
+# largest error near 0.003, and left one row in forty to the dense readout.
+_FIRST_INDEPENDENT = 0.0008
+_FIRST_SHARED = 0.004
+_SECOND_INDEPENDENT = 0.0012
+_SECOND_SHARED = 0.0018
 _SECOND_ROUND_CANDIDATES = 192
-# The tail's mean logit above the vocabulary's, as a share of the weakest candidate's.
+# The tail's mean logit is taken to be this share of the weakest candidate's, both above the vocabulary's mean.
 _TAIL_LOGIT = 0.8
 
 
 @dataclass(frozen=True, slots=True)
 class _Estimate:
-    """Each is `[rows, 1]`. `deviation` is s, and `independent_error` the bound that follows from it."""
+    """One round's result. Each field is `[rows, 1]`.
+
+    `tail` is the tail's share of the probability, `deviation` is s, and `independent_error` is the bound that follows.
+    """
 
     normalizer: Value
     tail: Value
@@ -42,8 +47,12 @@ class _Estimate:
 
 
 class Normalizer:
+    """Adds the nodes that estimate the normalizers to a screen's graph."""
+
     def __init__(self, graph: GraphBuilder, head: StoredHead, rough: RoughScores) -> None:
-        self._graph, self._head, self._rough = graph, head, rough
+        self._graph = graph
+        self._head = head
+        self._rough = rough
         if head.head.softcap is None:
             # The mean is the same for a whole row, so it can be added afterwards, which saves a pass over the scores.
             self._offset = graph.Mul(rough.mean, head.head.scale)
@@ -61,8 +70,9 @@ class Normalizer:
         self._shift_per_score = graph.ReduceSum(graph.Mul(self._weights_per_score, rounding), [1])
 
     def of_all_rows(self, candidates: Candidates, exact: Value, words_only: Value) -> tuple[Value, Value]:
-        """`[rows, 1]`: the normalizers, and whether each is accurate. `exact` are the candidates' scores."""
-        graph, rough = self._graph, self._rough
+        """Return the normalizers and whether each is accurate, both `[rows, 1]`. `exact` are the candidates' scores."""
+        graph = self._graph
+        rough = self._rough
         first = self._estimate(rough.rows, candidates, exact)
         # At the worst, the whole tail is off together.
         shared_error = graph.Mul(first.tail, first.deviation)
@@ -77,7 +87,9 @@ class Normalizer:
         return graph.ScatterND(first.normalizer, places, second), graph.ScatterND(done, places, accurate)
 
     def _second_round(self, rows: Value) -> tuple[Value, Value]:
-        graph, rough = self._graph, self._rough
+        """Estimate these rows again with more candidates. Returns their normalizers, and whether each is accurate."""
+        graph = self._graph
+        rough = self._rough
         count = min(_SECOND_ROUND_CANDIDATES, rough.groups)
         candidates = rough.candidates(graph, rows, graph.Gather(rough.slack, rows), graph.constant([count]))
         weights = self._head.weights_of(graph, candidates.ids)
@@ -98,9 +110,13 @@ class Normalizer:
         return found.normalizer, graph.And(independent, graph.Less(shared_error, _SECOND_SHARED))
 
     def _estimate(self, rows: Value, candidates: Candidates, exact: Value) -> _Estimate:
-        graph, rough, scale = self._graph, self._rough, self._head.head.scale
-        # GatherElements, since Gather copies each number by a call of its own.
-        places, shape = graph.Reshape(candidates.places, [-1]), graph.Shape(candidates.places)
+        """Correct the rough normalizer: replace the candidates' shares by exact ones, and shift the tail's."""
+        graph = self._graph
+        rough = self._rough
+        scale = self._head.head.scale
+        # This uses GatherElements, since Gather copies each number by a call of its own.
+        places = graph.Reshape(candidates.places, [-1])
+        shape = graph.Shape(candidates.places)
         shares, logits = (
             graph.Reshape(graph.GatherElements(source, places), shape, allowzero=1)
             for source in (self._probabilities, self._logits)

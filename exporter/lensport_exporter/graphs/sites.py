@@ -1,9 +1,10 @@
-"""What a decoder does at its sites: apply edits, and give out residuals and, if it is the portable one, projections."""
+"""The nodes at a decoder's sites. They apply edits and output residuals, and in the portable decoder projections."""
 
 import itertools
 
 import numpy as np
 
+from lensport.backend.buffers import ceil_div
 from lensport.backend.decoders.decoder import CONSTANT, DROP, EDIT_ROWS, OWN, PUSH, TWIN, WRITE
 from lensport.bundle import layout
 from lensport_exporter.builder import BOOL, FLOAT, INT64, GraphBuilder, Shape, Value
@@ -15,9 +16,12 @@ _MOST_CONCATENATED = 32
 
 
 class SiteNodes:
+    """Builds the sites of one decoder. Call `visit` after each block, and `finish` after the last."""
+
     def __init__(self, stream: Stream, lens: JacobianLens, width: int, *, editing: bool) -> None:
         self._graph = graph = stream.graph
-        self._lens, self._editing = lens, editing
+        self._lens = lens
+        self._editing = editing
         self._shape: Shape = [*stream.axes, width]
         self._residuals: list[Value] = []
         self._project = graph.input("project", BOOL, []) if stream.batching == "rows" else None
@@ -38,7 +42,7 @@ class SiteNodes:
             self._twins = graph.input("edit_twins", INT64, stream.axes[:1])
 
     def visit(self, block: int, residual: Value) -> Value:
-        """The block's output as the next block reads it."""
+        """Take a block's output, and return it as the next block is to read it, which is after any edits."""
         if block not in self._lens.transports:
             return residual
         if self._editing:
@@ -49,7 +53,9 @@ class SiteNodes:
         return residual
 
     def finish(self) -> None:
-        graph, shape = self._graph, self._shape
+        """Declare the outputs."""
+        graph = self._graph
+        shape = self._shape
         graph.output("residuals", _stack(graph, self._residuals), FLOAT, [len(self._residuals), *shape])
         if self._project is None:
             return
@@ -62,7 +68,8 @@ class SiteNodes:
         graph.output("projections", projections, FLOAT, ["projected_sites", *shape])
 
     def _projection(self, graph: GraphBuilder, site: int) -> Value:
-        residual, centered = self._residuals[site], self._lens.centering is not None
+        residual = self._residuals[site]
+        centered = self._lens.centering is not None
         rows = graph.Flatten(residual, axis=2)
         if centered:
             rows = graph.Sub(rows, graph.external(layout.source_mean_key(site)))
@@ -71,18 +78,22 @@ class SiteNodes:
         return graph.Reshape(product, graph.Shape(residual))
 
     def _edit_round(self, site: int) -> GraphBuilder:
-        """`h - d * h + (A h + B twin)^T W + norm(h) u + c`, with `[A; B; W; u; c; d]` each token's chosen edit.
+        """Build the loop body that applies one edit to each token.
 
-        The round's number and the loop's condition lie on the host, and a CUDA graph can't hold a copy from there.
-        So no node reads them: each round takes the first of the indices that are left, and hands on the rest.
+        The edit is `h - d * h + (A h + B twin)^T W + norm(h) u + c`, where `[A; B; W; u; c; d]` are the rows of the
+        token's entry in the table of edits.
+
+        The round's number and the loop's condition are on the host, and a CUDA graph can't hold a copy from there. So
+        no node reads them. Each round takes the first of the indices that are left, and hands on the rest.
         """
-        body, shape = self._graph.subgraph("edit"), self._shape
+        body = self._graph.subgraph("edit")
+        shape = self._shape
         body.input(None, INT64, [])
         going = body.input(None, BOOL, [])
         h = body.input(None, FLOAT, shape)
         index = body.input(None, INT64, [None] * 4)
         chosen = body.Gather(self._vectors, body.Gather(body.Gather(index, 0), site))
-        # Slices, since CUDA's Split into this many parts uploads a table of their addresses.
+        # These are slices, since CUDA's Split into this many parts uploads a table of their addresses.
         edges = itertools.pairwise((OWN, TWIN, WRITE, PUSH, CONSTANT, DROP, EDIT_ROWS))
         own, twin, write, push, constant, drop = (body.Slice(chosen, [first], [end], [2]) for first, end in edges)
         twin_residual = body.Gather(self._twins, site) if self._twin_is_given else body.Gather(h, self._twins)
@@ -98,13 +109,13 @@ class SiteNodes:
 
 
 def _stack(graph: GraphBuilder, values: list[Value]) -> Value:
-    """`[len(values), batch, tokens, width]`"""
+    """Stack values as `[len(values), batch, tokens, width]`."""
     shape = graph.Concat([len(values)], graph.Shape(values[-1]), axis=0)
     if len(values) <= _MOST_CONCATENATED:
         return graph.Reshape(graph.Concat(*values, axis=0), shape)
-    # The groups must be alike in size too, so the last is filled up, and the filling is cut off again.
-    groups = -(-len(values) // _MOST_CONCATENATED)
-    size = -(-len(values) // groups)
+    # The groups must have one size too, so the last is filled up and cut again: 35 values go as two groups of 18.
+    groups = ceil_div(len(values), _MOST_CONCATENATED)
+    size = ceil_div(len(values), groups)
     filled = [graph.Unsqueeze(value, [0]) for value in values + values[: groups * size - len(values)]]
     joined = graph.Concat(*(graph.Concat(*filled[i * size :][:size], axis=0) for i in range(groups)), axis=0)
     return graph.Slice(joined, [0], [len(values)], [0])

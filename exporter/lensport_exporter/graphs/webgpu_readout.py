@@ -1,4 +1,4 @@
-"""WebGPU's readout, and the graph that cuts and grows its caches. Both use only operators that run on the device."""
+"""Write WebGPU's readout, and the graph that resizes its caches. Both use only operators that run on the device."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def write_webgpu_readout(folder: Path, head: StoredHead) -> None:
 
 
 def _readout(head: StoredHead) -> GraphBuilder:
-    """`readout.onnx` without its branches and its loop, which the CPU would have to drive."""
+    """Build `readout.onnx` without its branches and its loop, which the CPU would have to drive."""
     graph = GraphBuilder("webgpu_readout")
     normed = norm_node(graph, graph.input("states", FLOAT, ["rows", head.head.weight.shape[1]]), head.head.norm)
     bias = head.bias(graph)
@@ -40,7 +40,7 @@ def _readout(head: StoredHead) -> GraphBuilder:
 
 
 def _ranks(graph: GraphBuilder, head: StoredHead, scores: Value, own: Value, pinned: Value) -> Value:
-    """Ties go to the lower id. WebGPU has no `Or`, and float32 counts exactly up to 2**24."""
+    """Rank the pins, with ties going to the lower id. WebGPU has no `Or`, and float32 counts exactly up to 2**24."""
     scores, own = graph.Unsqueeze(scores, [1]), graph.Unsqueeze(own, [2])
     token_ids = np.arange(len(head.real), dtype=np.float32)
     lower_id = graph.Less(token_ids, graph.Unsqueeze(graph.Cast(pinned, to=FLOAT), [2]))
@@ -51,7 +51,7 @@ def _ranks(graph: GraphBuilder, head: StoredHead, scores: Value, own: Value, pin
 
 
 def _resize() -> GraphBuilder:
-    """The first `length` tokens of keys or values, and then zeros. WebGPU leaves `Pad` to the CPU."""
+    """Build the graph that keeps `length` tokens of keys or values and adds zeros. WebGPU leaves `Pad` to the CPU."""
     graph = GraphBuilder("webgpu_resize")
     state = graph.input("state", FLOAT, [1, "heads", "capacity", "width"])
     kept = graph.Slice(state, [0], graph.input("length", INT64, [1]), [2])

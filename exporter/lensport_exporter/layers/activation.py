@@ -15,7 +15,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def as_activation(module: nn.Module, example: Tensor) -> str | None:
-    """The key in `ACTIVATIONS` of the function that this module computes, if any."""
+    """Return the key in `ACTIVATIONS` of the function that this module computes, or None."""
     if any(True for _ in module.parameters()):
         return None
     ramp = torch.cat([torch.linspace(-6, 6, 121), torch.tensor([-1e3, -30.0, 30.0, 1e3])]).to(example.device)

@@ -1,4 +1,7 @@
-"""A mixture's experts, as transformers' experts interface describes them. Their router is traced as it is written."""
+"""The experts of a mixture, as transformers' experts interface describes them. The router is traced as it is written.
+
+They become one `MoE` or `QMoE` node wherever ONNX Runtime has a kernel for them, and standard operators elsewhere.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,20 +22,26 @@ from lensport_exporter.layers.widening import as_held
 
 T = TypeVar("T")
 Product = Callable[[Tensor, Tensor], Tensor]
+# CUDA's kernel for quantized experts takes only widths that are multiples of this.
 _CUDA_TILE = 64
-_LEAST_SHARE, _NOT_CHOSEN = 1e-30, -1e4
+# A chosen expert's logit is at least log(1e-30), or about -69, so it always beats one that was not chosen.
+_LEAST_SHARE = 1e-30
+_NOT_CHOSEN = -1e4
 
 
 @dataclass(frozen=True, slots=True)
 class SwiGlu:
-    """`g * sigmoid(alpha * g) * (u + beta)`, with the gate `g` at most `limit`, and `u` within it either way."""
+    """The activation `g * sigmoid(alpha * g) * (u + beta)`, of a gate g and an up projection u.
+
+    With a `limit`, g is clamped from above, and u from both sides.
+    """
 
     alpha: float
     beta: float
     limit: float | None
 
     def with_relevance(self, gate: Tensor, up: Tensor) -> Tensor:
-        """The same value under the R-lens's rules: the sigmoid is a constant, and each factor gets half."""
+        """Compute the same value under the R-lens's rules: the sigmoid is a constant, and each factor gets half."""
         gate, up = self._clamped(gate, up)
         product = gate * torch.sigmoid(self.alpha * gate).detach() * (up + self.beta)
         return product / 2 + product.detach() / 2
@@ -47,7 +56,11 @@ class SwiGlu:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Experts:
-    """The gate's and the up projection's rows alternate if `interleaved`. Otherwise the gate's come first."""
+    """One layer's experts, each of which is a gated feed-forward layer.
+
+    In `gate_up`, the rows of the gate and of the up projection alternate if `interleaved`. Otherwise the gate's come
+    first.
+    """
 
     gate_up: Tensor  # [experts, 2 * hidden, width]
     down: Tensor  # [experts, width, hidden]
@@ -56,7 +69,7 @@ class Experts:
     activation: Callable[[Tensor, Tensor], Tensor]
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, product: Product = functional.linear) -> Tensor:
-        """From `[tokens, width]`, and each token's experts and their weights `[tokens, k]`."""
+        """Run `x` `[tokens, width]` through its `chosen` experts, and mix them by `weights`, both `[tokens, k]`."""
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(self.down)).tolist()
         groups = x.index_select(0, order // chosen.shape[1]).split(counts)
@@ -65,7 +78,10 @@ class Experts:
         return weighted.view(*chosen.shape, -1).sum(1)
 
     def blocks(self, storage: Storage) -> Blocks | None:
-        """In a 16-bit bundle, which is for CUDA, only widths that its kernel takes are quantized."""
+        """Return how the experts are quantized, or None.
+
+        A 16-bit bundle quantizes only widths that CUDA's kernel takes.
+        """
         widths = self.down.shape[1:]
         if storage.dtype != "float32" and any(width % _CUDA_TILE for width in widths):
             return None
@@ -82,12 +98,12 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def by_position(forward: Callable[[Tensor, Tensor, Tensor], T]) -> Callable[..., T]:
-    """For a call of an experts module. Families give its three arguments in one order, but under various names."""
+    """Wrap a forward for an experts module. Families pass its three arguments in one order, but under various names."""
     return lambda *args, **named: forward(*args, *named.values())
 
 
 def as_experts(module: Any) -> Experts:
-    """It reads no weight's values, so it also works on a model that has none yet."""
+    """Describe an experts module. This reads no weight's values, so it also works on a model that has none yet."""
     activation = _read_activation(module) if module.has_gate else None
     if activation is None or getattr(module, "has_post_expert_norm", False):
         raise UnsupportedModel(
@@ -99,11 +115,12 @@ def as_experts(module: Any) -> Experts:
 
 
 def halves(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    """Split the last axis into the gate and the up projection."""
     return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
 
 
 def _read_activation(module: Any) -> SwiGlu | GeGlu | None:
-    """Its constants are found among the module's own numbers, by trying them."""
+    """Recognise the module's activation by its values. Each number that the module holds is tried as a constant."""
     noise = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
     probe = noise * torch.tensor([[1.0], [8.0], [300.0]])
     theirs = module._apply_gate(probe.clone())
@@ -117,15 +134,18 @@ def _read_activation(module: Any) -> SwiGlu | GeGlu | None:
 def experts_nodes(
     stream: Stream, store: WeightStore, name: str, layer: Experts, operands: list[Value], k: int
 ) -> Value:
-    """The operands and the result are those of `Experts`."""
-    graph, (x, chosen, weights), activation = stream.graph, operands, layer.activation
+    """Add the nodes of one layer, whose tokens each choose `k` experts. Operands and result are those of `Experts`."""
+    graph = stream.graph
+    (x, chosen, weights) = operands
+    activation = layer.activation
     if stream.batching == "single" and layer.blocks(store.storage) is None:
         return _gathered_nodes(graph, store, name, layer, operands)
     is_for_cuda = stream.batching == "slots" and stream.dtype != "float32"
     if isinstance(activation, GeGlu) and not is_for_cuda:
         return _looped_nodes(graph, store, name, layer, operands)
     logits, total = _as_logits(graph, chosen, graph.converted(weights, "float32"), len(layer.down), k)
-    inputs, blocks = [graph.converted(value, stream.dtype) for value in (x, logits)], layer.blocks(store.storage)
+    inputs = [graph.converted(value, stream.dtype) for value in (x, logits)]
+    blocks = layer.blocks(store.storage)
     # The integers have no dtype, and stay as they are.
     stored = [
         graph.converted(value, stream.dtype) if value is not None and value.dtype is not None else value
@@ -145,7 +165,11 @@ def experts_nodes(
 
 
 def _as_logits(graph: GraphBuilder, chosen: Value, weights: Value, experts: int, k: int) -> tuple[Value, Value]:
-    """The operator takes a softmax over its top k logits. These make that the router's weights, over their total."""
+    """Turn the router's weights into logits for the operator, which applies a softmax to its top k.
+
+    The softmax of `log(weights / total)` is `weights / total`, so multiplying the result by the total gives the
+    router's own mix. Returns the logits `[tokens, experts]` and that total.
+    """
     total = graph.MatMul(weights, np.ones((k, 1), np.float32))
     shares = graph.Div(weights, total)
     # This also keeps a NaN from the operator's choice of experts. It reaches the result through the total.
@@ -155,14 +179,16 @@ def _as_logits(graph: GraphBuilder, chosen: Value, weights: Value, experts: int,
 
 
 def _routing(graph: GraphBuilder, chosen: Value, weights: Value, experts: int) -> Value:
-    """Each token's weight for every expert, `[tokens, experts]`."""
+    """Return each token's weight for every expert, as `[tokens, experts]`."""
     zeros = graph.Expand(0.0, graph.Concat(graph.Shape(chosen, end=1), [experts], axis=0))
     return graph.ScatterElements(zeros, chosen, graph.converted(weights, "float32"), axis=1)
 
 
 def _looped_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts, operands: list[Value]) -> Value:
-    (x, chosen, weights), (experts, width, hidden) = operands, layer.down.shape
-    blocks, stored = layer.blocks(store.storage), _stored_layer(graph, store, name, layer)
+    (x, chosen, weights) = operands
+    (experts, width, hidden) = layer.down.shape
+    blocks = layer.blocks(store.storage)
+    stored = _stored_layer(graph, store, name, layer)
     quantized = Quantized(blocks.bits, blocks.size, width, hidden) if blocks else None
     return looped_nodes(
         graph, graph.converted(x, "float32"), _routing(graph, chosen, weights, experts), stored, quantized
@@ -170,18 +196,20 @@ def _looped_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: Exp
 
 
 def _gathered_nodes(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts, operands: list[Value]) -> Value:
-    """The experts in standard operators, since WebGPU has a kernel only for quantized ones.
+    """Compute the experts in standard operators, since WebGPU has a kernel only for quantized ones.
 
     Every token goes through each expert that any token of the step chose, with a weight of 0 where it did not choose
     that one itself. So a step of one token reads only its own experts.
     """
-    (x, chosen, weights), (experts, _, hidden), activation = operands, layer.down.shape, layer.activation
+    (x, chosen, weights) = operands
+    (experts, _, hidden) = layer.down.shape
+    activation = layer.activation
     routing = _routing(graph, chosen, weights, experts)
     most = graph.Min(graph.Unsqueeze(graph.Size(chosen), [0]), [experts])
     _, used = graph.node("TopK", graph.ReduceSum(graph.Abs(routing), [0], keepdims=0), most, outputs=2)
 
     def product(matrix: Value | None, bias: Value | None, columns: Value) -> Value:
-        """`[used, out, tokens]`"""
+        """Multiply by the matrices of the experts that are used, giving `[used, out, tokens]`."""
         result = graph.MatMul(graph.converted(graph.Gather(matrix, used), "float32"), columns)
         if bias is None:
             return result
@@ -199,13 +227,17 @@ def _gate_nodes(graph: GraphBuilder, activation: object, gate: Value, up: Value)
     if not isinstance(activation, SwiGlu):
         return graph.Mul(graph.Gelu(gate, approximate="tanh"), up)
     if activation.limit is not None:
-        gate, up = graph.Clip(gate, None, activation.limit), graph.Clip(up, -activation.limit, activation.limit)
+        gate = graph.Clip(gate, None, activation.limit)
+        up = graph.Clip(up, -activation.limit, activation.limit)
     gated = graph.Mul(gate, graph.Sigmoid(graph.Mul(gate, activation.alpha)))
     return graph.Mul(gated, graph.Add(up, activation.beta))
 
 
 def _stored_layer(graph: GraphBuilder, store: WeightStore, name: str, layer: Experts) -> list[Value | None]:
-    """The gate and up matrix, and then the down one, each followed by its scales if it has any, and by its bias."""
+    """Store the weights, and return them in the operator's order.
+
+    That is the gate and up matrix and then the down matrix, each followed by its scales if it has any, and by its bias.
+    """
     stored: list[Value | None] = []
     for index, matrix in enumerate((layer.gate_up, layer.down)):
         alternate = index == 0 and not layer.interleaved
@@ -218,7 +250,7 @@ def _stored_layer(graph: GraphBuilder, store: WeightStore, name: str, layer: Exp
 def _stored(
     graph: GraphBuilder, store: WeightStore, key: str, tensor: Tensor, alternate: bool, blocks: Blocks | None
 ) -> list[Value]:
-    """The tensor, or its integers and scales. With `alternate`, each expert's two halves are interleaved."""
+    """Store a tensor, or its integers and scales. With `alternate`, each expert's two halves are interleaved."""
     *rows, inputs = tensor.shape
 
     def each_expert(convert: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:

@@ -11,10 +11,10 @@ from lensport_exporter.builder import BOOL, CONTRIB, FLOAT, INT64, GraphBuilder,
 
 @dataclass(frozen=True, slots=True)
 class GeGlu:
-    """`gelu(g) * u`, with the tanh form of GELU."""
+    """The activation `gelu(g) * u` of a gate g and an up projection u, with the tanh form of GELU."""
 
     def with_relevance(self, gate: Tensor, up: Tensor) -> Tensor:
-        """The same value under the R-lens's rules: GELU's factor is a constant, and each side gets half."""
+        """Compute the same value under the R-lens's rules: GELU's factor is a constant, and each side gets half."""
         factor = (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2
         product = gate * factor.detach() * up
         return product / 2 + product.detach() / 2
@@ -55,7 +55,9 @@ def looped_nodes(
         if quantized is None:
             result = body.Gemm(rows, own(weights[0]), transB=1)
         else:
-            width, hidden, size = quantized.width, quantized.hidden, quantized.block_size
+            width = quantized.width
+            hidden = quantized.hidden
+            size = quantized.block_size
             inputs, outputs = (width, 2 * hidden) if gated else (hidden, width)
             packed = body.Reshape(body.Gather(weights[0], expert), [outputs, inputs // size, -1])
             sizes = {"K": inputs, "N": outputs, "bits": quantized.bits, "block_size": size}

@@ -21,19 +21,24 @@ from lensport_exporter.builder import CONTRIB, Value
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.state import Stream
 
-CONVOLVE, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+# These are the names of the two functions in each family's module of transformers.
+CONVOLVE = "causal_conv1d_fn"
+DELTA_RULE = "torch_chunk_gated_delta_rule"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Convolution:
+    """A causal convolution over positions, with a separate filter for each channel, and optionally SiLU after it."""
+
     weight: Tensor  # [channels, taps]
     bias: Tensor | None
     silu: bool
     dilation: int
 
     def __call__(self, x: Tensor) -> Tensor:
-        """From and to `[batch, length, channels]`."""
-        taps, length = self.weight.shape[1], x.shape[1]
+        """Convolve `[batch, length, channels]` in PyTorch."""
+        taps = self.weight.shape[1]
+        length = x.shape[1]
         padded = functional.pad(x, (0, 0, (taps - 1) * self.dilation, 0))
         terms = (padded[:, tap * self.dilation :][:, :length] * self.weight[:, tap] for tap in range(taps))
         total = sum(terms, x.new_zeros(()) if self.bias is None else self.bias)
@@ -42,9 +47,10 @@ class Convolution:
 
 @dataclass(frozen=True, slots=True)
 class DeltaRule:
-    """Each token decays a state `S` by `exp(g)`, adds `u k^T` with `u = beta (v - S k)`, and reads `S q`.
+    """A layer of the gated delta rule, which keeps a matrix S for each head.
 
-    With `unit_keys`, queries and keys are first scaled to unit length.
+    Each token multiplies S by `exp(g)`, adds `u k^T` with `u = beta (v - S k)`, and reads `S q`. With `unit_keys`,
+    queries and keys are first scaled to unit length.
     """
 
     key_heads: int
@@ -54,16 +60,20 @@ class DeltaRule:
     unit_keys: bool
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        """From `q`, `k` and `v` `[batch, length, heads, width]`, `g` and `beta`, with no loop over the tokens.
+        """Compute the rule in PyTorch with no loop over the tokens.
 
-        With D[t, s] the decay from s to t, the updates solve `u[t] + beta[t] sum over s < t of D[t, s] (k[t] . k[s])
-        u[s] = beta[t] v[t]`, which is triangular. Token t reads the sum over s <= t of `D[t, s] (q[t] . k[s]) u[s]`.
+        The operands are q, k and v `[batch, length, heads, width]`, and then g and beta `[batch, length, heads]`. With
+        `D[t, s]` for the decay from s to t, the updates u solve the triangular system
+
+            u[t] + beta[t] * sum over s < t of D[t, s] (k[t] . k[s]) u[s] = beta[t] v[t]
+
+        Token t then reads the sum over s <= t of `D[t, s] (q[t] . k[s]) u[s]`. The cost is quadratic in the length.
         """
         query, key, value, decay, rate = (x.transpose(1, 2).float() for x in operands)
         if self.unit_keys:
             query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
         overlaps, scores = ((x @ key.mT).repeat_interleave(self.value_heads // self.key_heads, 1) for x in (key, query))
-        # Summed from s + 1 to t, since a difference of two long sums would lose digits.
+        # Each decay is summed from s + 1 to t, since a difference of two long sums would lose digits.
         decays = decay[..., None].expand_as(scores).tril(-1).cumsum(-2).exp().tril()
         system = (rate[..., None] * overlaps * decays).tril(-1)
         updates = torch.linalg.solve_triangular(system, rate[..., None] * value, upper=False, unitriangular=True)
@@ -75,7 +85,7 @@ Recurrent = Convolution | DeltaRule
 
 
 def sources_of(modules: list[nn.Module]) -> list[ModuleType]:
-    """The Python modules that define these and their parts."""
+    """Return the Python modules that define these PyTorch modules and their parts."""
     return [
         sys.modules[name] for name in sorted({type(part).__module__ for each in modules for part in each.modules()})
     ]
@@ -83,7 +93,10 @@ def sources_of(modules: list[nn.Module]) -> list[ModuleType]:
 
 @contextmanager
 def recurring(blocks: list[nn.Module], call: Callable[[Recurrent, list[Tensor]], Tensor | None]) -> Iterator[None]:
-    """Compute both functions by `call(layer, operands)`, shaped as the layer's call is. On None, the original runs."""
+    """Send both functions through `call(layer, operands)`, inside the `with` block.
+
+    Its operands and result have the shapes of the layer's own call. If it returns None, the original function runs.
+    """
 
     def convolve(original: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Any:
         if (activation := options.get("activation")) not in (None, "silu", "swish"):
@@ -92,7 +105,8 @@ def recurring(blocks: list[nn.Module], call: Callable[[Recurrent, list[Tensor]],
         return original(x, weight, bias, **options) if result is None else result.mT
 
     def delta_rule(original: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-        (*_, key_heads, key_width), (*_, value_heads, value_width) = key.shape, value.shape
+        (*_, key_heads, key_width) = key.shape
+        (*_, value_heads, value_width) = value.shape
         layer = DeltaRule(key_heads, value_heads, key_width, value_width, bool(options.get("use_qk_l2norm_in_kernel")))
         result = call(layer, [query, key, value, options["g"], options["beta"]])
         return original(query, key, value, **options) if result is None else (result, None)
@@ -108,7 +122,7 @@ def recurring(blocks: list[nn.Module], call: Callable[[Recurrent, list[Tensor]],
 
 
 def read_recurrent(blocks: list[nn.Module], run: Callable[[], Any]) -> list[Recurrent]:
-    """The calls of one forward pass, in order."""
+    """Run one forward pass, and describe each of its recurrent calls, in order."""
     layers: list[Recurrent] = []
     with recurring(blocks, lambda layer, _: layers.append(layer)):
         run()
@@ -116,10 +130,13 @@ def read_recurrent(blocks: list[nn.Module], run: Callable[[], Any]) -> list[Recu
 
 
 def convolution_nodes(stream: Stream, index: int, layer: Convolution, x: Value) -> Value:
-    """From and to `[tokens, channels]`."""
-    graph, (channels, taps), name = stream.graph, layer.weight.shape, f"convolution.{index:03d}"
+    """Add a convolution over `[tokens, channels]`. Its state is each sequence's last few inputs."""
+    graph = stream.graph
+    (channels, taps) = layer.weight.shape
+    name = f"convolution.{index:03d}"
     before = stream.state(name, ["batch", channels, (taps - 1) * layer.dilation], "float32")
-    weight, bias = layer.weight[:, None].to(torch.float32).numpy(), None if layer.bias is None else layer.bias.numpy()
+    weight = layer.weight[:, None].to(torch.float32).numpy()
+    bias = None if layer.bias is None else layer.bias.numpy()
     options: dict[str, Any] = {"activation": "silu" if layer.silu else "none", "dilation": layer.dilation}
     if stream.batching == "single":
         inputs = (graph.Transpose(stream.padded(x, channels), perm=[0, 2, 1]), weight, bias, before)
@@ -133,8 +150,10 @@ def convolution_nodes(stream: Stream, index: int, layer: Convolution, x: Value) 
 
 
 def delta_rule_nodes(stream: Stream, index: int, layer: DeltaRule, *operands: Value) -> Value:
-    """From the query, key, value, log decay and update rate, to `[tokens, value heads, value width]`."""
-    graph, name, heads = stream.graph, f"recurrent.{index:03d}", layer.value_heads
+    """Add a delta rule, from the query, key, value, log decay and rate to `[tokens, value heads, value width]`."""
+    graph = stream.graph
+    name = f"recurrent.{index:03d}"
+    heads = layer.value_heads
     keys = [layer.key_heads, layer.key_width]
     shapes = (keys, keys, [heads, layer.value_width], [heads], [heads])
     query, *others = (stream.by_slot(x, shape) for x, shape in zip(operands, shapes, strict=True))
@@ -153,8 +172,9 @@ def delta_rule_nodes(stream: Stream, index: int, layer: DeltaRule, *operands: Va
 
 
 def _linear_attention_nodes(stream: Stream, name: str, layer: DeltaRule, *operands: Value) -> Value:
-    """The delta rule for one sequence, by the operator that WebGPU has. It takes keys that are ready for use."""
-    graph, heads = stream.graph, layer.value_heads
+    """Add the delta rule for one sequence, with WebGPU's operator. That one does not normalize or share keys itself."""
+    graph = stream.graph
+    heads = layer.value_heads
     *keys, value, decay, rate = operands
     if layer.unit_keys:
         keys = [graph.Div(x, graph.Sqrt(graph.Add(graph.ReduceSum(graph.Mul(x, x), [2]), 1e-6))) for x in keys]

@@ -17,7 +17,11 @@ _FUNCTION = "apply_rotary_pos_emb"
 
 @contextmanager
 def fused_rotary(blocks: list[nn.Module], run: Callable[[], object]) -> Iterator[None]:
-    """`run` is a forward pass over far-apart positions. Any other kind of rotation is traced as it is written."""
+    """Make the usual rotary embedding trace as one node, inside the `with` block.
+
+    `run` is a forward pass over far-apart positions, which shows what the family computes. Any other kind of rotation
+    is traced as it is written.
+    """
     with ExitStack() as stack:
         for source in sources_of(blocks):
             if hasattr(source, _FUNCTION) and _is_half_rotation(source, run):
@@ -26,7 +30,10 @@ def fused_rotary(blocks: list[nn.Module], run: Callable[[], object]) -> Iterator
 
 
 def text_rotary_tables(model: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Callable[..., Any]]:
-    """Plainer forwards for multimodal rotary tables. They mix three axes of position, which for text are equal."""
+    """Return plainer forwards for multimodal rotary tables.
+
+    Those mix three axes of position, which are equal in text.
+    """
     plain: dict[nn.Module, Callable[..., Any]] = {}
 
     def compare(module: nn.Module, args: Any, output: Any) -> None:
@@ -49,6 +56,7 @@ def _tables(module: Any, _x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _is_half_rotation(source: Any, run: Callable[[], object]) -> bool:
+    """Say whether every call of the family's function turns dimension i with dimension i + half, as ONNX's does."""
     original: Callable[..., Any] = getattr(source, _FUNCTION)
     verdicts = []
 
@@ -68,15 +76,19 @@ def _agrees(x: Tensor, cos: Tensor, sin: Tensor, theirs: Tensor) -> bool:
     half = cos.shape[-1] // 2
     if 2 * half > x.shape[-1] or theirs.shape != x.shape:
         return False
-    cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
-    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    cos = cos[:, None, :, :half]
+    sin = sin[:, None, :, :half]
+    first = x[..., :half]
+    second = x[..., half : 2 * half]
+    rest = x[..., 2 * half :]
     ours = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
     return bool((ours - theirs).abs().max() <= 1e-6 * theirs.abs().max())
 
 
 def _symbolic(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     half = cos.shape[-1] // 2
-    angles, attributes = [cos[..., :half], sin[..., :half]], {"rotary_embedding_dim": 2 * half}
+    angles = [cos[..., :half], sin[..., :half]]
+    attributes = {"rotary_embedding_dim": 2 * half}
     return tuple(
         torch.onnx.ops.symbolic(
             "RotaryEmbedding", [x, *angles], {**attributes}, dtype=x.dtype, shape=x.shape, version=OPSET

@@ -1,4 +1,4 @@
-"""The decoders' weights: stored once, at the bundle's dtype, in files that the Hub takes."""
+"""Collect the decoders' weights, and store each once, in files that are small enough for the Hub."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -18,22 +18,25 @@ _SHARD_BYTES = 5 * 10**9
 
 
 class WeightStore:
-    """Every graph over one trace asks for the same tensors by the same names."""
+    """The weights that the graphs have asked for. All graphs of one trace use the same names, and so share them."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage, self.dtype = storage, storage.dtype
+        self.storage = storage
+        self.dtype = storage.dtype
         self._tensors: dict[str, NDArray[Any] | Deferred] = {}
 
     def matrix(self, graph: GraphBuilder, key: str, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Value:
-        """Rounded to the bundle's dtype, and computed only when it is written."""
+        """Add a tensor in the bundle's dtype, which is computed only when it is written."""
         self._tensors[key] = deferred(self.dtype, shape, compute)
         return graph.external(key, self.dtype)
 
     def integers(self, graph: GraphBuilder, key: str, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Value:
+        """Add a tensor of packed bytes, which is computed only when it is written."""
         self._tensors[key] = Deferred(np.dtype(np.uint8), shape, lambda: compute().numpy())
         return graph.external(key)
 
     def exact(self, graph: GraphBuilder, key: str, array: NDArray[Any]) -> Value:
+        """Add a tensor that is stored as it is, with no rounding."""
         self._tensors[key] = array
         return graph.external(key)
 

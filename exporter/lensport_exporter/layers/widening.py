@@ -1,4 +1,4 @@
-"""Weights that stay in their checkpoint's 16 bits, and are float32 to whatever computes with them."""
+"""Keep weights in their checkpoint's 16 bits, while everything that computes with them sees float32."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ _LOOKUPS = (_aten.embedding.default, _aten.index.Tensor, _aten.index_select.defa
 
 
 class Widened(Tensor):
-    """Each operation gets a float32 copy that lasts as long as it does.
+    """A 16-bit tensor that poses as float32. Each operation gets a float32 copy, which lasts only as long as it does.
 
-    That happens below autograd, so a backward pass keeps no copy either, and below the model's own code, which would
-    otherwise cast its activations to the weights' dtype.
+    That happens below autograd, so a backward pass keeps no copy either. It is also below the model's own code, which
+    would otherwise cast its activations to the weights' dtype.
     """
 
     held: Tensor
@@ -31,7 +31,8 @@ class Widened(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if isinstance(args[0], Widened):
-            held, others = args[0].held, args[1:]
+            held = args[0].held
+            others = args[1:]
             if func._schema.is_mutable:
                 raise TypeError("the model changes its weights as it runs")
             if func.is_view:
@@ -45,5 +46,5 @@ class Widened(Tensor):
 
 
 def as_held(weight: Tensor) -> Tensor:
-    """The plain tensor behind a weight, whose values are the same."""
+    """Return the plain tensor behind a weight. It has the same values, but may be in 16 bits."""
     return weight.held if isinstance(weight, Widened) else weight.detach()

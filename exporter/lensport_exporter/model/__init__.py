@@ -1,1 +1,1 @@
-"""A Hugging Face model: pinned, loaded, and taken apart by running it."""
+"""Pin a Hugging Face model to its files, load it, and find its parts by running it."""

@@ -1,4 +1,4 @@
-"""A PEFT adapter, merged into its base and checked against peft's own forward pass before the merge."""
+"""Merge a PEFT adapter into its base, and check the result against peft's own forward pass before the merge."""
 
 import re
 import warnings
@@ -20,8 +20,9 @@ from lensport_schemas.reports import Check
 _PREFIX = "base_model.model."
 _WITH_A_ROW_FOR_EACH_TOKEN = ("weight", "base_layer.weight", "token_adapter.base_layer.weight", "lora_B.weight")
 _PROBE_LENGTH = 32
-# Root mean squares, in standard deviations of a row of logits. A merge into 16 bits rounds the sum.
-_TOLERANCE_32, _TOLERANCE_16 = 0.005, 0.1
+# These bound the root mean square error, in standard deviations of a row of logits. A 16-bit merge rounds the sum.
+_TOLERANCE_32 = 0.005
+_TOLERANCE_16 = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +34,17 @@ class Probe:
 
 
 def was_trained_on_wrapper(adapter: Source) -> bool:
-    """Whether its tensors are named after a multimodal model's layers, and not after its text model's alone."""
+    """Say whether the adapter's tensors are named after a multimodal model's layers, not its text model's."""
     with _peft_errors(adapter):
         return any(".language_model." in name for name in read_tensors(adapter))
 
 
 @torch.no_grad()
 def merge_adapter(model: Any, adapter: Source) -> tuple[Any, Probe]:
-    """The merged model, and what it should compute. `model` is changed."""
+    """Merge the adapter into `model`, which is changed.
+
+    Returns the merged model, and the logits that it should give.
+    """
     import peft
 
     with _peft_errors(adapter), adapter.hashed_files() as folder:
@@ -65,7 +69,7 @@ def merge_adapter(model: Any, adapter: Source) -> tuple[Any, Probe]:
 
 @torch.no_grad()
 def adapter_parity(merged: Any, probe: Probe, adapter: Source) -> Check:
-    """Raises unless the merged model gives the unmerged one's logits."""
+    """Check that the merged model gives the unmerged one's logits, and raise an error if it does not."""
     errors = (_logits(merged, probe.ids) - probe.logits) / probe.logits.std(-1, keepdim=True)
     error = float(errors.square().mean().sqrt())
     tolerance = _TOLERANCE_16 if any(weight.element_size() == 2 for weight in merged.parameters()) else _TOLERANCE_32
@@ -145,8 +149,9 @@ def _resize_vocabulary(model: Any, config: Any, tensors: dict[str, Tensor]) -> i
 
 
 def _require_loaded(adapted: Any, tensors: dict[str, Tensor], report: Any) -> None:
-    """peft passes over tensors that fit no layer, and fills in those that are missing. Here either is refused."""
-    state, absent = adapted.state_dict(), set(report.missing_keys)
+    """Refuse tensors that fit no layer, and layers that got no tensor. peft would silently accept both."""
+    state = adapted.state_dict()
+    absent = set(report.missing_keys)
     # Tied layers share their adapter's tensors, which are saved once.
     loaded = {tensor.data_ptr() for name, tensor in state.items() if name not in absent}
     missing = [name for name in sorted(absent) if ".default" in name and state[name].data_ptr() not in loaded]
@@ -159,13 +164,13 @@ def _require_loaded(adapted: Any, tensors: dict[str, Tensor], report: Any) -> No
 
 
 def _is_second_copy(name: str, tensors: dict[str, Tensor]) -> bool:
-    """peft saves resized embeddings that were trained whole under two names, and reads only one of them."""
+    """Say whether a tensor only repeats another. peft saves resized, fully trained embeddings under two names."""
     first = name.replace(".modules_to_save.", ".")
     return first != name and first in tensors and name in tensors and torch.equal(tensors[first], tensors[name])
 
 
 def _untie_adapted(adapted: Any) -> None:
-    """A merge writes into a layer's matrix, so each adapted layer needs one of its own."""
+    """Give each adapted layer its own copy of a tied matrix, since a merge writes into the matrix."""
     owners = Counter(weight.data_ptr() for module in adapted.modules() for weight in module.parameters(recurse=False))
     for layer in (module.base_layer for module in adapted.modules() if "base_layer" in module._modules):
         for name, weight in list(layer.named_parameters(recurse=False)):

@@ -1,4 +1,4 @@
-"""FP8 checkpoints. In every layout a weight is its stored value times a scale, and each scale covers one block.
+"""Read FP8 checkpoints. In every layout a weight is its stored value times a scale, and each scale covers one block.
 
     Writer                           The scales of `X.weight`      One scale for each
     transformers, DeepSeek, Qwen     `X.weight_scale_inv`          block, or matrix
@@ -37,7 +37,10 @@ class ScaledWeight:
     block: Block
 
     def __getitem__(self, index: Any) -> Tensor:
-        """The weight in float32. transformers indexes each tensor when it needs it, so few are held at once."""
+        """Return the weight in float32.
+
+        transformers indexes each tensor only when it needs it, so few are held at once.
+        """
         rows = self.stored.shape[-2]
         by_row = self.scales[..., torch.arange(rows) // self.block[0], :]
         weight = self.stored.float()
@@ -47,7 +50,7 @@ class ScaledWeight:
 
 
 def declared_blocks(settings: Mapping[str, Any]) -> set[Block]:
-    """The block sizes in a `quantization_config`. It is refused unless it describes FP8 weights."""
+    """Return the block sizes in a `quantization_config`, and refuse it unless it describes FP8 weights."""
     method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
     if method in ("fp8", "mxfp8", "fbgemm_fp8"):
         block = settings.get("weight_block_size")
@@ -93,9 +96,10 @@ def _is_fp8(tensor: Tensor) -> bool:
 def with_scales_applied(
     tensors: Mapping[str, Tensor], settings: Mapping[str, Any] | None
 ) -> Mapping[str, Tensor | ScaledWeight]:
-    """The checkpoint with each FP8 weight joined to its scales. Scales that belong to no such weight stay in it.
+    """Return the checkpoint with each FP8 weight joined to its scales. Scales that belong to no weight stay in it.
 
-    With no `quantization_config` and no scale at all, the weights were only cast to FP8, and are taken as they are.
+    If there is no `quantization_config` and no scale at all, the weights were only cast to FP8, and are taken as they
+    are.
     """
     scale_names = {
         name: next((each for each in _scale_names(name) if each in tensors), None)
@@ -118,12 +122,16 @@ def with_scales_applied(
 
 
 def _scale_names(name: str) -> list[str]:
-    """Stacked experts have names like `experts.down_proj`, with no `.weight`."""
+    """List the names that a weight's scales may have.
+
+    Stacked experts are named like `experts.down_proj`, with no suffix.
+    """
     layer = name.removesuffix(".weight")
     return [f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale", f"{layer}.scale", f"{layer}.qscale_weight"]
 
 
 def _scaled(name: str, stored: Tensor, scales: Tensor, declared: set[Block]) -> ScaledWeight:
+    """Join a weight to its scales, and refuse it unless exactly one block size explains their shape."""
     grid = _as_grid(scales, stored.shape)
     blocks = set() if grid is None else _fitting_blocks(stored.shape[-2:], grid.shape[-2:], declared)
     if grid is None or len(blocks) != 1:
@@ -137,7 +145,7 @@ def _scaled(name: str, stored: Tensor, scales: Tensor, declared: set[Block]) -> 
 
 
 def _as_grid(scales: Tensor, shape: torch.Size) -> Tensor | None:
-    """The scales as `[..., row blocks, column blocks]`, or None if their shape has no one meaning."""
+    """Reshape the scales to `[..., row blocks, column blocks]`, or return None if their shape is ambiguous."""
     *experts, rows, columns = shape
     if scales.numel() == 1:
         return scales.reshape(1, 1)
@@ -157,9 +165,9 @@ def _as_grid(scales: Tensor, shape: torch.Size) -> Tensor | None:
 
 
 def _fitting_blocks(shape: torch.Size, grid: torch.Size, declared: set[Block]) -> set[Block]:
-    """The block sizes that cut a matrix into this grid, each no larger than the matrix.
+    """Return the block sizes that cut a matrix into this grid, each clipped to the size of the matrix.
 
-    Where the config gives none, the sides are powers of two, and at most one of those gives a certain count.
+    If the config declares no size, the sides are taken to be powers of two, of which at most one gives a certain count.
     """
     rows, columns = shape
     powers = [2**exponent for exponent in range(max(shape).bit_length() + 1)]

@@ -17,7 +17,10 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
-    """`notes` name the files that were not loaded, and `checks` are those that the loading passed."""
+    """A model with its source, its tokenizer and its structure.
+
+    `notes` name the files that were not loaded, and `checks` are those that the loading passed.
+    """
 
     source: Source
     text: Text
@@ -34,7 +37,7 @@ def load_pinned(
     compute: FitPrecision = "float32",
     stored: Precision = "float32",
 ) -> LoadedModel:
-    """`stored` is the dtype of the bundle that it is loaded for."""
+    """Load a model to run in the dtype `compute`, for a bundle whose dtype is `stored`."""
     model, checks = load_model(source, compute, stored, device)
     notes = [*source.notes, *(source.base.notes if source.base else [])]
     for sentence in notes:

@@ -1,4 +1,4 @@
-"""A model's files at one revision, from the Hub or a folder, each with its hash."""
+"""Pin a model to its files at one revision, from the Hub or from a folder, and hash each of them."""
 
 import json
 import os
@@ -16,16 +16,20 @@ from lensport.bundle import fingerprints, hub
 from lensport.errors import LensportError, brief, first_line
 from lensport_exporter.model.support import check_config
 
-CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*.jinja")
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """`name` is the Hub id, or a local folder's own name. `files` maps file names to fingerprints.
+    """A model's files on this machine.
 
-    An adapter has a `base`. `notes` name what the folder holds and is not loaded.
+    `name` is the Hub id, or a local folder's own name. `files` maps file names to fingerprints. An adapter has a
+    `base`. `notes` name the weights in the folder that are not loaded.
     """
 
     name: str
@@ -37,12 +41,12 @@ class Source:
 
     @property
     def all_files(self) -> dict[str, str]:
-        """A base's are under `base/`."""
+        """The fingerprints of its own files, and of its base's under `base/`."""
         return self.files | {f"base/{name}": found for name, found in (self.base.files if self.base else {}).items()}
 
     @property
     def weights_fingerprint(self) -> str:
-        """An adapter's config counts, since it scales the weights."""
+        """One fingerprint for all the weights. An adapter's config counts too, since it scales the weights."""
         names = (".safetensors", ADAPTER_CONFIG)
         return fingerprints.of_listing({name: found for name, found in self.all_files.items() if name.endswith(names)})
 
@@ -60,7 +64,7 @@ class Source:
 
     @contextmanager
     def hashed_files(self) -> Iterator[Path]:
-        """A folder of links to the hashed files and no others, so a library that loads it can read nothing else."""
+        """Yield a folder of links to only the hashed files, so that a library which loads it can read nothing else."""
         with tempfile.TemporaryDirectory(prefix="lensport-") as folder:
             for name in self.files:
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +73,7 @@ class Source:
 
 
 def license_in(folder: Path) -> Any:
-    """From the folder's model card: a name, a list of them, or None."""
+    """Return the licence in the folder's model card: a name, a list of names, or None."""
     try:
         return huggingface_hub.ModelCard((folder / "README.md").read_text("utf-8-sig"), True).data.get("license")
     except (OSError, ValueError, yaml.YAMLError):
@@ -82,7 +86,7 @@ def pin(model: str, revision: str | None, base_model: str | None = None, base_re
     `base_model` replaces the base that an adapter names.
     """
     commit = None if Path(model).is_dir() else hub.resolve_commit(model, revision)
-    # Not resolved, so that a link keeps the name that the user gave it.
+    # Links are not resolved, so that a link keeps the name that the user gave it.
     given = Path(os.path.abspath(model))  # noqa: PTH100
     folder = given if commit is None else _download(model, commit, [*_SMALL_FILES, "README.md"])
     base = _base_of(folder, model, base_model, base_revision, local=commit is None)
@@ -112,7 +116,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _download(repo: str, commit: str, patterns: list[str]) -> Path:
-    # A star matches slashes too, and other folders hold other formats of the model.
+    # A star matches slashes too, so subfolders, which hold other formats of the model, must be excluded. The one that
+    # may be wanted, `additional_chat_templates`, is let through by its first letter.
     ignored = ["*/*"] if not any("/" in pattern for pattern in patterns) else ["[!a]*/*"]
     with hub.hub_errors(repo):
         return Path(
@@ -121,6 +126,7 @@ def _download(repo: str, commit: str, patterns: list[str]) -> Path:
 
 
 def _base_of(folder: Path, model: str, given: str | None, revision: str | None, *, local: bool) -> Source | None:
+    """Pin an adapter's base model, or return None if the folder holds no adapter."""
     if not (folder / ADAPTER_CONFIG).is_file():
         if given is not None or revision is not None:
             raise LensportError(f"{model} is no adapter, so it takes no --base or --base-revision")
@@ -148,7 +154,7 @@ def _base_of(folder: Path, model: str, given: str | None, revision: str | None, 
 
 
 def _weight_files(folder: Path, model: str, commit: str | None) -> list[str]:
-    """In transformers' order of preference. What the config alone rules out is refused before any is fetched."""
+    """List the weight files that transformers would load. A model whose config is unsupported is refused first."""
     if not (folder / CONFIG).is_file():
         raise LensportError(f"{model} has no {CONFIG}, so it is not a transformers model")
     config = read_json(folder / CONFIG)

@@ -1,4 +1,4 @@
-"""What a model's config alone rules out, so that it is refused before gigabytes of weights are fetched."""
+"""Refuse a model from its config alone where that is possible, before gigabytes of weights are fetched."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ _MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def check_config(folder: Path, settings: dict[str, Any]) -> None:
-    """`settings` are the folder's `config.json`. The model is built with no weights, to see its layers."""
+    """Build the model with no weights, and check its layers. `settings` are the content of its `config.json`."""
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         cause = "needs remote code, which is never run" if "auto_map" in settings else "is unknown to transformers"
@@ -44,8 +44,10 @@ def check_config(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def check_layers(blocks: list[nn.Module]) -> None:
+    """Refuse blocks that have experts or recurrent layers of a kind that is not implemented."""
     for module in (module for block in blocks for module in block.modules()):
-        source, name = sys.modules[type(module).__module__], type(module).__name__
+        source = sys.modules[type(module).__module__]
+        name = type(module).__name__
         if is_experts(module):
             as_experts(module)
         elif hasattr(module, "A_log") and not hasattr(source, DELTA_RULE):
@@ -59,7 +61,10 @@ def check_layers(blocks: list[nn.Module]) -> None:
 
 
 def auto_class(config: Any) -> Any:
-    """A multimodal wrapper that is given only text runs its text model."""
+    """Return transformers' class for loading this model.
+
+    A multimodal wrapper runs its text model if given only text.
+    """
     wrapped = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if wrapped and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForImageTextToText
@@ -67,7 +72,7 @@ def auto_class(config: Any) -> Any:
 
 
 def quantization_of(folder: Path, config: Any) -> dict[str, Any] | None:
-    """The model's `quantization_config`. ModelOpt may write its own to a file beside the config, and only there."""
+    """Return the model's `quantization_config`, or None. ModelOpt may write it only to a file beside the config."""
     found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
     settings: dict[str, Any] | None = next(filter(None, found), None)
     if (settings is None or "quant_method" not in settings) and (folder / _MODELOPT_CONFIG).is_file():

@@ -15,7 +15,7 @@ from torch import Tensor
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.model.source import Source
 
-# Whole parts that never run on text: encoders of images and sound, heads for speculative decoding, and value heads.
+# These parts never run on text: encoders of images and sound, heads for speculative decoding, and value heads.
 _OTHER_PARTS = re.compile(
     r"(^|\.)(visual|vision\w*|audio\w*|embed_(vision|audio)|(multi_modal|mm)_projector|mtp\w*|v_head)\."
 )
@@ -30,7 +30,7 @@ _ACTIVATION_SCALES = re.compile(
 
 
 def read_tensors(source: Source) -> dict[str, Tensor]:
-    """Every tensor of the checkpoint's files, as a view of their memory maps."""
+    """Return every tensor of the checkpoint's files, as views of their memory maps."""
     tensors: dict[str, Tensor] = {}
     for file_name in (name for name in source.files if name.endswith(".safetensors")):
         with safetensors.safe_open(source.folder / file_name, "pt") as file:
@@ -43,12 +43,15 @@ def read_tensors(source: Source) -> dict[str, Tensor]:
 
 
 def is_other_part(name: str) -> bool:
-    """Whether a tensor belongs to a part of the model that never runs on text."""
+    """Say whether a tensor belongs to a part of the model that never runs on text."""
     return bool(_OTHER_PARTS.search(name))
 
 
 def require_accounted(model: Any, tensors: Mapping[str, Tensor], report: Mapping[str, Any], *, fp8: bool) -> None:
-    """`report` is transformers' account of loading `tensors`. It already leaves out what the family says is unused."""
+    """Refuse a checkpoint with a tensor that is missing, misshapen, or unused for no known reason.
+
+    `report` is transformers' account of loading `tensors`. It already leaves out what the family declares to be unused.
+    """
     for name, found, wanted in sorted(report["mismatched_keys"]):
         if not is_other_part(name):
             raise UnsupportedModel(f"its tensor {name} has shape {list(found)}, but its config asks for {list(wanted)}")
@@ -71,7 +74,8 @@ def _is_of_no_use(name: str, config: Any, fp8: bool) -> bool:
     if is_other_part(name) or _OLD_BUFFERS.search(name) or (fp8 and _ACTIVATION_SCALES.search(name)):
         return True
     # DeepSeek and GLM keep their blocks for speculative decoding after the model's own.
-    text, block = config.get_text_config(), re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+    text = config.get_text_config()
+    block = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
     extra = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", None) or 0
     return block is not None and 0 <= int(block[1]) - text.num_hidden_layers < extra
 

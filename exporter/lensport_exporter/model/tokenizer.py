@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, in the forms that the runtime reads."""
+"""Load a model's tokenizer and chat templates, and convert them to the forms that the runtime reads."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """`reference` is transformers' own tokenizer, which `prompter` must agree with."""
+    """A model's tokenizer and templates. `reference` is transformers' own, which `prompter` must agree with."""
 
     reference: Any
     tokenizer_json: str
@@ -28,7 +28,7 @@ class Text:
 
 
 def load_text(source: Source, model: Any, *, add_bos: bool) -> Text:
-    """An adapter's own tokenizer is used if it has one. `add_bos` does nothing where there is no BOS."""
+    """Load the tokenizer, which is an adapter's own if it has one. `add_bos` does nothing if there is no BOS."""
     if source.base is not None and not source.has_tokenizer:
         source = source.base
     try:

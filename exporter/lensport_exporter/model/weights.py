@@ -1,4 +1,4 @@
-"""A checkpoint as a PyTorch model: from its hashed safetensors files alone, and with no remote code."""
+"""Load a checkpoint as a PyTorch model, from its hashed safetensors files alone and with no remote code."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -24,17 +24,21 @@ from lensport_schemas.recipe import FitPrecision, Precision
 from lensport_schemas.reports import Check
 
 _GENERATION_CONFIG = "generation_config.json"
+# A checkpoint with more than this share of its matrices' weights in float32 is loaded wholly in float32.
+_MOST_IN_FLOAT32 = 0.05
 
 
 def load_model(
     source: Source, compute: FitPrecision, stored: Precision, device: torch.device
 ) -> tuple[Any, list[Check]]:
-    """The model in evaluation mode, frozen and with plain attention, and the checks that its loading passed.
+    """Return the model, frozen and with plain attention, and the checks that its loading passed.
 
-    Large matrices stay in the checkpoint's own memory map. Those that must be worked out, from FP8 or an adapter, are
+    Large matrices stay in the checkpoint's own memory map. Those that must be computed, from FP8 or an adapter, are
     held in 16 bits unless the bundle is `stored` in float32.
     """
-    dtype, exact, checkpoint = getattr(torch, compute), stored == "float32", source.base or source
+    dtype = getattr(torch, compute)
+    exact = stored == "float32"
+    checkpoint = source.base or source
     checks: list[Check] = []
     if source.base is None:
         model = _load_checkpoint(source, dtype, exact=exact)
@@ -52,7 +56,7 @@ def load_model(
 
 
 def _load_adapted(base: Source, adapter: Source, dtype: torch.dtype, *, exact: bool) -> tuple[Any, list[Check]]:
-    """An adapter is merged into the class that it was trained on, which may be a multimodal wrapper."""
+    """Merge an adapter into the class that it was trained on, and then drop any multimodal wrapper that this needed."""
     wrapper = was_trained_on_wrapper(adapter)
     model, probe = merge_adapter(_load_checkpoint(base, dtype, exact=exact, adapted=True, wrapper=wrapper), adapter)
     if type(model) is not _model_class(model.config, wrapper=False):
@@ -66,6 +70,7 @@ def _load_adapted(base: Source, adapter: Source, dtype: torch.dtype, *, exact: b
 def _load_checkpoint(
     source: Source, dtype: torch.dtype, *, exact: bool, adapted: bool = False, wrapper: bool = False
 ) -> Any:
+    """Load one checkpoint. With `exact`, weights that come from FP8, or that will be `adapted`, are held in float32."""
     try:
         with source.hashed_files() as folder:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -84,7 +89,7 @@ def _load_checkpoint(
 
 
 def _dequantized(tensors: dict[str, Tensor], config: Any, quantization: dict[str, Any] | None) -> Mapping[str, Any]:
-    """The tensors to give transformers. It widens MXFP4 itself, and `config` is changed to hide FP8 from it."""
+    """Return the tensors to give transformers. It widens MXFP4 itself, but `config` is changed to hide FP8 from it."""
     if quantization and quantization.get("quant_method") == "mxfp4":
         config.quantization_config = quantization | {"dequantize": True}
         return tensors
@@ -94,7 +99,7 @@ def _dequantized(tensors: dict[str, Tensor], config: Any, quantization: dict[str
 
 
 def _model_class(config: Any, *, wrapper: bool) -> Any:
-    """With `wrapper`, a multimodal model's whole class, even where its text model has a class of its own."""
+    """Return the class to load. With `wrapper`, it is the whole multimodal one even if the text model has its own."""
     multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if auto_class(config) is transformers.AutoModelForImageTextToText or (wrapper and type(config) in multimodal):
         return multimodal[type(config)]
@@ -102,8 +107,9 @@ def _model_class(config: Any, *, wrapper: bool) -> Any:
 
 
 def _build(config: Any, weights: Mapping[str, Any], dtype: torch.dtype, *, wrapper: bool) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' report of the tensors that it lacked or passed over."""
-    model_class, text = _model_class(config, wrapper=wrapper), config.get_text_config()
+    """Return the model, and transformers' report of the tensors that it lacked or passed over."""
+    model_class = _model_class(config, wrapper=wrapper)
+    text = config.get_text_config()
     if text is not config and model_class.config_class is type(text):
         if hasattr(config, "quantization_config"):
             text.quantization_config = config.quantization_config
@@ -115,7 +121,7 @@ def _build(config: Any, weights: Mapping[str, Any], dtype: torch.dtype, *, wrapp
         dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
-        # They are refused afterwards, by name.
+        # `require_accounted` refuses these afterwards, and names them.
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
@@ -124,14 +130,15 @@ def _build(config: Any, weights: Mapping[str, Any], dtype: torch.dtype, *, wrapp
 
 @contextmanager
 def _keeping_16_bits(tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """transformers loads a tensor at the dtype of its empty parameter, so the large matrices get the checkpoint's.
+    """Make a float32 model load its large matrices in the checkpoint's 16 bits, inside the `with` block.
 
-    A matrix is left in float32 if the checkpoint has any of its size in float32, as some have their routers.
+    transformers loads each tensor at the dtype of its empty parameter, so those parameters are narrowed first. A matrix
+    is left in float32 if the checkpoint has any of its size in float32, as some have for their routers.
     """
     matrices = [tensor for name, tensor in tensors.items() if tensor.ndim > 1 and "scale" not in name]
     dtypes = {matrix.dtype for matrix in matrices}
     wide_sizes = [matrix.numel() for matrix in matrices if matrix.dtype == torch.float32]
-    mostly_wide = sum(wide_sizes) > 0.05 * sum(matrix.numel() for matrix in matrices)
+    mostly_wide = sum(wide_sizes) > _MOST_IN_FLOAT32 * sum(matrix.numel() for matrix in matrices)
     narrow = torch.float16 if torch.float16 in dtypes else torch.bfloat16
     post_init = transformers.PreTrainedModel.post_init
 
@@ -154,8 +161,9 @@ def _matrices(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def _widen(model: nn.Module) -> None:
-    """Tied weights stay tied."""
-    large, wide = set(_matrices(model)), {}
+    """Make every 16-bit weight compute in float32: large ones through `Widened`, and small ones by a copy."""
+    large = set(_matrices(model))
+    wide = {}
     for weight in (weight for weight in model.parameters() if weight.element_size() == 2):
         wide[weight] = nn.Parameter(Widened(weight.data) if weight in large else weight.float(), requires_grad=False)
     for module in model.modules():

@@ -1,4 +1,7 @@
-"""The four kinds of term, and each one's direction `u`. A term is also its own key in the cache of directions."""
+"""The four kinds of term, and how each gets its direction `[width]` at each site.
+
+A term is also its own key in the cache of directions, so a large one is compared by its fingerprint.
+"""
 
 from dataclasses import dataclass, field
 
@@ -12,20 +15,26 @@ from lensport.concepts.passes import Passes
 from lensport.concepts.phrases import CARRIERS, MISSPELLINGS, in_carriers, misspellings, neighbours_of, phrase_ids
 
 BySite = dict[int, Doubles]
-# The share of a phrase's template that its misspellings have, and its neighbours' weight against the background's.
-MISSPELT_SHARE, NEIGHBOURS_WEIGHT = 2 / 3, 10
+# A phrase's misspellings make up this share of its template.
+MISSPELT_SHARE = 2 / 3
+# In whitening, a phrase's neighbours count this many times as much as the background.
+NEIGHBOURS_WEIGHT = 10
 
 
 @dataclass(frozen=True, slots=True)
 class TokenTerm:
-    """`J^T (g * (w - mean of w))`, which raises the token's logit under the bundle's lens number `lens`."""
+    """A word of one token. Its direction raises the token's logit under the bundle's lens number `lens`.
+
+    That direction is `J^T (g * (w - mean of w))`, for the token's unembedding row w and the final norm's gain g.
+    """
 
     token_id: int
     lens: int
 
     def directions(self, passes: Passes, background: Background) -> BySite:
         bundle = passes.bundle
-        lens, norm = bundle.lenses[self.lens], bundle.final_norm
+        lens = bundle.lenses[self.lens]
+        norm = bundle.final_norm
         row = norm.gain * (widened(bundle.unembedding[self.token_id]) - bundle.embeddings[layout.UNEMBEDDING_MEAN_KEY])
         row = row - row.mean() if norm.centered else row
         return {site: np.einsum("i,ij->j", row, lens.matrix(site)).astype(np.float64) for site in lens.sites}
@@ -33,7 +42,10 @@ class TokenTerm:
 
 @dataclass(frozen=True, slots=True)
 class PhraseTerm:
-    """The phrase's template less the background's mean, whitened against ordinary text and against its neighbours."""
+    """A word or phrase of several tokens.
+
+    Its direction is its template less the background's mean, whitened against ordinary text and against its neighbours.
+    """
 
     text: str
 
@@ -56,7 +68,10 @@ class PhraseTerm:
 
 @dataclass(frozen=True, slots=True)
 class PassagesTerm:
-    """The mean residual at the passages' last tokens less the background's, whitened against ordinary text."""
+    """A set of example passages.
+
+    Its direction is the mean residual at their last tokens less the background's mean, whitened against ordinary text.
+    """
 
     fingerprint: str
     passages: list[list[int]] = field(compare=False)

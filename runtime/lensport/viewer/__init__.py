@@ -12,7 +12,7 @@ _START = 'import(location.pathname.replace(/\\/?$/, "/") + "viewer/app.js");'
 
 
 def page(saved: dict[str, Any] | None = None) -> str:
-    """With `saved`, a request and its messages, the page shows them and needs no server."""
+    """Return the viewer's HTML. With `saved`, a request and its messages, the page shows them and needs no server."""
     # With no "<" left, no token can close the script element or open a comment in it.
     data = json.dumps(saved, separators=(",", ":")).replace("<", "\\u003c")
     before, _, after = _read("index.html").replace("/*STYLE*/", _read("style.css")).partition("<!--SCRIPTS-->")
@@ -22,10 +22,12 @@ def page(saved: dict[str, Any] | None = None) -> str:
 
 @cache
 def modules() -> dict[str, str]:
+    """Return the source of each of the viewer's scripts, by file name."""
     return {file.name: _read(file.name) for file in resources.files(__name__).iterdir() if file.name.endswith(".js")}
 
 
 def content_security_policy() -> str:
+    """Return the policy that lets the served page use only its own scripts, its style and its server."""
     script, style = (
         base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (_START, _read("style.css"))
     )
@@ -34,7 +36,7 @@ def content_security_policy() -> str:
 
 
 def _inline_modules() -> str:
-    """A module in a data URL can't import by a relative path, so an import map names them all."""
+    """Embed the scripts as data URLs. Those can't import by relative path, so an import map names them all."""
     imports = {}
     for name, source in sorted(modules().items()):
         encoded = base64.b64encode(source.replace('from "./', 'from "viewer/').encode()).decode()

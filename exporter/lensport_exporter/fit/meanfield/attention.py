@@ -17,6 +17,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lensport.backend.buffers import ceil_div
 from lensport_exporter.fit.meanfield.autograd import Ancestors, gradients, many_gradients, noise_like
 from lensport_exporter.fit.meanfield.branch import Branch, CoreSum
 from lensport_exporter.fit.meanfield.tape import AttentionCall, LinearCall, NormCall
@@ -38,13 +39,18 @@ class Rotation:
     entries: Tensor  # [length, 2, size]
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply each position's R."""
         return torch.einsum("toi,phti->phto", self.matrices[: x.shape[2]], x)
 
     def backward(self, x: Tensor) -> Tensor:
+        """Apply the transpose of each position's R."""
         return torch.einsum("toi,phto->phti", self.matrices[: x.shape[2]], x)
 
     def mixed_backward(self, weights: Tensor, x: Tensor) -> Tensor:
-        """The sum over s of `weights[t, s] * R[s].T @ x[t]`. Only R's few entries are mixed, which keeps it cheap."""
+        """Return the sum over s of `weights[t, s] * R[s].T @ x[t]`.
+
+        This is cheap, since R has so few entries to mix.
+        """
         mixed = weights @ self.entries[: x.shape[2]].flatten(1)
         partners = x.gather(-1, self.partners.flatten().expand_as(mixed))
         return torch.add(*mixed.mul_(partners).chunk(_MOST_MIXED, -1))
@@ -64,7 +70,10 @@ class _Path:
 
 
 def closed_form(branch: Branch, rotations: dict[object, Rotation | None]) -> CoreSum | None:
-    """None if the core is more than plain attention. `rotations` are read once, from a block's longest prompt."""
+    """Return the core's summed Jacobian, or None if the core is more than plain attention.
+
+    `rotations` is a cache. They are read once, from a block's first prompt, which is its longest.
+    """
     (call, *others) = branch.mixers
     if others or not isinstance(call, AttentionCall):
         return None
@@ -79,7 +88,8 @@ def closed_form(branch: Branch, rotations: dict[object, Rotation | None]) -> Cor
             continue
         if len(entries) > 1 or len(norms) > 1:
             return None
-        norm, key = norms[0] if norms else None, (branch.exit.module, index)
+        norm = norms[0] if norms else None
+        key = (branch.exit.module, index)
         if key not in rotations:
             rotations[key] = _read_rotation(path.operand, entries[0], norm)
         if (rotation := rotations[key]) is None or not _add_path(total, branch, path, entries[0], norm, rotation):
@@ -88,7 +98,9 @@ def closed_form(branch: Branch, rotations: dict[object, Rotation | None]) -> Cor
 
 
 def _paths(call: AttentionCall, target_weights: Tensor) -> list[_Path]:
-    layer, (prompts, heads, length, _) = call.layer, call.query.shape
+    """Return the paths through the query, the key and the value, in that order."""
+    layer = call.layer
+    (prompts, heads, length, _) = call.query.shape
     query, key, value = (_for_each_head(x.detach(), heads) for x in (call.query, call.key, call.value))
     output = call.output.detach().transpose(1, 2)
     weights = call.weights.view(prompts, heads, length, length) * target_weights.view(prompts, 1, length, 1)
@@ -112,7 +124,10 @@ def _paths(call: AttentionCall, target_weights: Tensor) -> list[_Path]:
 
 @dataclass(frozen=True, slots=True)
 class _ScorePath:
-    """A change `d[s]` moves the output at t by `slopes[t, s] (own[s] - other[t]) multipliers[t] . d[s]`."""
+    """A path through the scores, which is that of the keys or of the queries.
+
+    A change `d[s]` moves the output at t by `slopes[t, s] (own[s] - other[t]) multipliers[t] . d[s]`.
+    """
 
     slopes: Tensor
     own: Tensor
@@ -133,12 +148,14 @@ class _ScorePath:
 def _add_path(
     total: CoreSum, branch: Branch, path: _Path, entry: LinearCall, norm: NormCall | None, rotation: Rotation
 ) -> bool:
-    """False if the operand is not what the norm and the rotation make of the entry's output, as when it is clipped.
+    """Add one path to `total`, or return False if the operand is not simply the entry's output, normed and rotated.
 
-    With `z` that output, `operand = R (gain * scale * z)`. It moves by `R (gain * scale * dz)`, less
-    `operand * (shrink . dz)`, where `shrink = scale^2 z / span` over the one head or all the heads that the norm spans.
+    A clipped operand is one such case. With z for the entry's output, `operand = R (gain * scale * z)`. It moves by
+    `R (gain * scale * dz)`, less `operand * (shrink . dz)`. Here `shrink = scale^2 z / span`, over the one head or all
+    the heads that the norm spans.
     """
-    operand, channels = path.operand.detach(), rotation.channels
+    operand = path.operand.detach()
+    channels = rotation.channels
     prompts, _, length, size = operand.shape
     heads = branch.mixers[0].output.shape[2]
     each_head = partial(_for_each_head, heads=heads)
@@ -182,13 +199,17 @@ def _add_path(
 
 
 def _read_rotation(operand: Tensor, entry: LinearCall, norm: NormCall | None) -> Rotation | None:
-    """R is the same for every head, so in one backward pass each head gives another of its rows."""
+    """Read R from autograd, or return None if it mixes more than pairs of dimensions.
+
+    R is the same for every head, so each head can give a different row of it in one backward pass. With 4 heads of 64
+    dimensions, pass 0 gives rows 0 to 3, and 16 passes give them all.
+    """
     prompts, heads, length, size = operand.shape
     channels = gradients(operand, [entry.output], noise_like(operand))[0].flatten(0, -2).any(0).nonzero()
     if len(channels) != heads * size:
         return None
     channels = channels.view(heads, size)
-    passes = -(-size // heads)
+    passes = ceil_div(size, heads)
     rows = torch.eye(passes * heads, size, device=operand.device).view(passes, 1, heads, 1, size)
     (found,) = many_gradients(operand, [norm.output if norm else entry.output], rows.expand(passes, *operand.shape))
     if norm is None:

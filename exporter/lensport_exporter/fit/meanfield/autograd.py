@@ -1,4 +1,4 @@
-"""Questions to autograd: what a tensor depends on, and its gradients for one cotangent or for many."""
+"""Ask autograd what a tensor depends on, and for its gradients. A *cotangent* is the gradient given for an output."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Ancestors:
-    """All that `tensor` was computed from, itself included. The search does not go past the `stops`."""
+    """The set of all that `tensor` was computed from, including itself. The search does not go past the `stops`."""
 
     def __init__(self, tensor: Tensor, stops: Iterable[Tensor] = ()) -> None:
         ends = {stop.grad_fn for stop in stops}
@@ -27,7 +27,7 @@ class Ancestors:
 
 @contextmanager
 def held_constant(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Meanwhile, gradients reach these tensors and go no further."""
+    """Inside the `with` block, let gradients reach these tensors but go no further."""
     with ExitStack() as stack:
         for node in (tensor.grad_fn for tensor in tensors if tensor.grad_fn):
             stack.callback(node.register_prehook(lambda found: (None,) * len(found)).remove)
@@ -35,22 +35,23 @@ def held_constant(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 def gradients(output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
-    """Each input's gradient. The cotangent may have any shape with the output's order of elements."""
+    """Return each input's gradient. The cotangent may have any shape with the output's order of elements."""
     cotangent = cotangent.reshape(output.shape)
     return list(torch.autograd.grad(output, inputs, cotangent, retain_graph=True, materialize_grads=True))
 
 
 def many_gradients(output: Tensor, inputs: Sequence[Tensor], cotangents: Tensor) -> list[Tensor]:
-    """As `gradients`, with a first axis over the cotangents."""
+    """Return the `gradients` for many cotangents at once, all with a first axis over the cotangents."""
     with torch.autograd.set_multithreading_enabled(False):
         found: list[Tensor] = torch.vmap(lambda cotangent: gradients(output, inputs, cotangent))(cotangents)
     return found
 
 
 def effects(output: Tensor, numbers: Tensor) -> Iterator[Tensor]:
-    """How the output moves with each column of `numbers` `[positions, columns]`, which act on their own position.
+    """Yield how the output moves with each column of `numbers` `[positions, columns]`.
 
-    A gradient is linear in its cotangent, so differentiating it by the cotangent gives this forward derivative.
+    Each number must act only on its own position. A gradient is linear in its cotangent, so differentiating it by the
+    cotangent gives this forward derivative.
     """
     cotangent = torch.zeros_like(output, requires_grad=True)
     (found,) = torch.autograd.grad(output, numbers, cotangent, create_graph=True)
@@ -59,5 +60,5 @@ def effects(output: Tensor, numbers: Tensor) -> Iterator[Tensor]:
 
 
 def noise_like(tensor: Tensor) -> Tensor:
-    """The same on every run and device."""
+    """Return Gaussian noise that is the same on every run and device."""
     return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)

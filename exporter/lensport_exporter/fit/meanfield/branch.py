@@ -13,10 +13,10 @@ from lensport_exporter.fit.meanfield.tape import AttentionCall, LinearCall, Norm
 
 @dataclass(frozen=True, slots=True)
 class CoreSum:
-    """A core's Jacobian `K[t, s]`, summed over the target positions t with their weights, as `Intake` needs it.
+    """A core's Jacobian `K[t, s]`, summed over the target positions t with their weights.
 
-    `product` is the sum over the sources s of `K W_in`. `stretch[s]` is `K` times the `Intake.stretch` at s. Both
-    include the sources' weights.
+    It is kept in the two forms that `Intake` needs. `product` is the sum over the sources s of `K W_in`. `stretch[s]`
+    is K times the `Intake.stretch` at s. Both include the sources' weights.
     """
 
     product: Tensor  # [core's outputs, width]
@@ -36,7 +36,7 @@ class Intake:
     weights: Tensor  # [positions]
 
     def stretch(self, output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`weight @ (gain * unit)` at each position, which is a linear layer's output without the biases."""
+        """Return `weight @ (gain * unit)` at each position, which is a linear layer's output without any biases."""
         if self.norm is not None and self.norm.layer.bias is not None:
             shift = weight @ self.norm.layer.bias
             bias = shift if bias is None else bias + shift
@@ -47,7 +47,7 @@ class Intake:
         return self.stretch(call.output, call.layer.weight, call.layer.bias)
 
     def to_residual(self, core: CoreSum, positions: Tensor | slice = slice(None)) -> Tensor:
-        """The Jacobian of the core's outputs by the residual, written over `core.product`."""
+        """Return the Jacobian of the core's outputs with respect to the residual. It overwrites `core.product`."""
         rows = core.product
         if self.norm is None:
             return rows
@@ -61,7 +61,7 @@ class Intake:
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """The core leads from the outputs of the `entries` to the input of the `exit`."""
+    """One branch of a sublayer. Its core leads from the outputs of the `entries` to the input of the `exit`."""
 
     intake: Intake
     entries: list[LinearCall]
@@ -79,7 +79,8 @@ class Branch:
         return self.exit.input.shape[-1]
 
     def empty_sum(self, outputs: int) -> CoreSum:
-        width, positions = self.entries[0].layer.weight.shape[1], len(self.target_weights)
+        width = self.entries[0].layer.weight.shape[1]
+        positions = len(self.target_weights)
         return CoreSum(self.target_weights.new_zeros(outputs, width), self.target_weights.new_zeros(positions, outputs))
 
 
@@ -98,6 +99,7 @@ class JacobianSum:
             self._factors[key] = gain, left, right
 
     def pull_back(self, row: Tensor) -> Tensor:
+        """Multiply a row by the sum, without forming the matrix."""
         return sum(((row * gain) @ left @ right for gain, left, right in self._factors.values()), row @ self.dense)
 
     def matrix(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The summed Jacobian of a core that acts on each neuron or each head alone, from backward passes of the core only."""
+"""Sum the Jacobian of a core that acts on each neuron or head alone, with backward passes through the core only."""
 
 from collections.abc import Iterator
 
@@ -13,14 +13,18 @@ from lensport_exporter.layers.experts import halves
 
 
 def by_neuron(branch: Branch) -> CoreSum | None:
-    """One backward pass, if output i depends only on the inputs i, i + outputs, i + 2 * outputs and so on."""
+    """Sum an elementwise core in one backward pass, or return None if the shapes rule that out.
+
+    Output i must depend only on the inputs i, i + outputs, i + 2 * outputs and so on.
+    """
     outputs = branch.core_width
     if any(len(entry.layer.weight) % outputs for entry in branch.entries):
         return None
     total = branch.empty_sum(outputs)
     found = gradients(branch.exit.input, branch.core_inputs, branch.target_weights[:, None].expand(-1, outputs))
     for entry, gradient in zip(branch.entries, found, strict=True):
-        slopes, stretch = gradient.flatten(0, -2), branch.intake.stretch_of(entry)
+        slopes = gradient.flatten(0, -2)
+        stretch = branch.intake.stretch_of(entry)
         for first in range(0, slopes.shape[1], outputs):
             part = slice(first, first + outputs)
             total.product.addcmul_((branch.intake.weights @ slopes[:, part])[:, None], entry.layer.weight[part])
@@ -30,11 +34,12 @@ def by_neuron(branch: Branch) -> CoreSum | None:
 
 
 def by_expert(call: ExpertsCall, intake: Intake, target_weights: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each expert that was chosen, with the Jacobian of its neurons by the residual. Routing weights are constants."""
+    """Yield each chosen expert, and its neurons' Jacobian with respect to the residual. Routing is held constant."""
     layer = call.layer
     for expert in call.chosen.unique().tolist():
         positions, slots = (call.chosen == expert).nonzero(as_tuple=True)
-        weight, bias = layer.gate_up[expert], layer.biases[0][expert] if layer.biases else None
+        weight = layer.gate_up[expert]
+        bias = layer.biases[0][expert] if layer.biases else None
         inputs = functional.linear(call.input.detach()[positions], weight, bias).requires_grad_()
         neurons = layer.activation(*halves(inputs, layer.interleaved))
         weights = target_weights[positions] * intake.weights[positions] * call.weights.detach()[positions, slots]
@@ -45,16 +50,17 @@ def by_expert(call: ExpertsCall, intake: Intake, target_weights: Tensor) -> Iter
 
 
 def by_head(branch: Branch, passes: int) -> CoreSum:
-    """Any core. Heads that share no input go back together, so there is a pass for each dimension of one of them.
+    """Sum any core. Heads that share no input go back together, so it takes one pass for each dimension of a head.
 
     With 2 heads of 3 dimensions, pass 1 has the cotangent `0 1 0 0 1 0`. An input of the first head then gets the
-    gradient of output 1, and an input of the second head that of output 4. `passes` are made at a time.
+    gradient of output 1, and an input of the second head that of output 4. `passes` of them are made at a time.
     """
     members = _independent_heads(branch, passes)
     heads, positions = len(members[0]), len(branch.target_weights)
     size = branch.core_width // heads
     total = branch.empty_sum(branch.core_width)
-    product, stretch = total.product.view(heads, size, -1), total.stretch.view(positions, heads, size)
+    product = total.product.view(heads, size, -1)
+    stretch = total.stretch.view(positions, heads, size)
     stretches = [branch.intake.stretch_of(entry) for entry in branch.entries]
     blocks = [product.new_empty(size, len(entry.layer.weight)) for entry in branch.entries]
     patterns = torch.eye(size, device=product.device).repeat(1, heads)
@@ -73,7 +79,10 @@ def by_head(branch: Branch, passes: int) -> CoreSum:
 
 
 def _independent_heads(branch: Branch, passes: int) -> list[Tensor]:
-    """For each entry, `[heads, its outputs]`: which head reads each. Heads that share an input count as one."""
+    """Return for each entry a mask `[heads, its outputs]` of what each head reads.
+
+    Heads that share an input are one.
+    """
     most = max((getattr(mixer.layer, "key_heads", 1) for mixer in branch.mixers), default=1)
     if branch.core_width % most:
         most = 1
@@ -89,13 +98,15 @@ def _independent_heads(branch: Branch, passes: int) -> list[Tensor]:
 
 
 def by_position(branch: Branch, cotangent: Tensor, effect: Tensor, passes: int) -> CoreSum:
-    """For a number at each target position, whose gradient at the core's output there is `cotangent`.
+    """Sum the part of the Jacobian that passes through one number at each target position, such as a norm's scale.
 
-    The number moves the sublayer's output by `effect`, so the result has a row for each dimension of the residual.
-    Both are `[prompts, length, ...]`. Each position takes a pass, since its gradient spreads over the earlier ones.
+    `cotangent` is the number's gradient at the core's output, and `effect` is how the number moves the sublayer's
+    output. Both are `[prompts, length, ...]`, and the result has a row for each dimension of the residual. Each
+    position takes a pass of its own, since its gradient spreads over the earlier positions.
     """
     prompts, length, width = effect.shape
-    total, weights = branch.empty_sum(width), branch.intake.weights.view(prompts, length)
+    total = branch.empty_sum(width)
+    weights = branch.intake.weights.view(prompts, length)
     stretches = [branch.intake.stretch_of(entry).view(prompts, length, -1) for entry in branch.entries]
     one_position = torch.eye(length, device=effect.device)[weights.any(0)]
     sums: list[list[Tensor]] = [[] for _ in branch.entries]

@@ -23,7 +23,7 @@ from lensport_exporter.fit.result import Matrices
 from lensport_exporter.lenses import convergence
 from lensport_exporter.model.structure import ModelStructure
 
-# Backward passes at a time, where a core takes many.
+# Where a core takes many backward passes, this many are made at a time.
 _PASSES = {"cpu": 2, "cuda": 8}
 # The halves of the corpus are compared on about this many rows of J.
 _COMPARED_ROWS = 128
@@ -32,11 +32,13 @@ _COMPARED_ROWS = 128
 def fit_mean_field(
     structure: ModelStructure, checkpoint: Checkpoint, folder: Path, device: torch.device, passes: int | None
 ) -> Matrices:
-    """Bring `checkpoint` to the end of its prompts. Each block is saved as soon as it is done."""
-    progress, identity = checkpoint.progress, checkpoint.progress.identity
+    """Fit all the checkpoint's prompts, and return the matrices. Each block is saved as soon as it is done."""
+    progress = checkpoint.progress
+    identity = checkpoint.progress.identity
     usable = [ids for ids in progress.prompts if valid_positions(ids, identity.skip_first)]
     halves = sorted(filter(None, (usable[0::2], usable[1::2])), key=lambda half: -max(map(len, half)))
-    saved, passes = SavedBlocks(folder, progress), passes or _PASSES[device.type]
+    saved = SavedBlocks(folder, progress)
+    passes = passes or _PASSES[device.type]
     wanted = range(identity.sites[0] + 1, identity.sites[-1] + 1)
     missing = [block for block in wanted if saved.load(block) is None]
     if len(missing) < len(wanted):
@@ -66,9 +68,13 @@ def _run_blocks(
     device: torch.device,
     passes: int,
 ) -> NDArray[np.float64]:
-    """Save the `missing` blocks' sums, and give each site's residuals, summed over the valid positions."""
+    """Run the prompts through the blocks, and save the sums of the `missing` ones.
+
+    Returns each site's residuals summed over the valid positions, as `[sites, width]`.
+    """
     heap.keep_freed_memory()
-    stream, residual_sums = BlockStream(structure, halves, identity.skip_first), []
+    stream = BlockStream(structure, halves, identity.skip_first)
+    residual_sums = []
     batches = [batch for half in stream.halves for batch in half]
     prompts = sum(map(len, halves))
     with progress_bar("Fitting", (identity.sites[-1] + 1) * prompts) as show:
@@ -106,7 +112,7 @@ def _run_blocks(
 def _block_sums(
     index: int, halves: list[list[Batch]], run_batch: Callable[[Batch], Tape], passes: int
 ) -> NDArray[np.float32]:
-    """`[halves, sublayers, out, in]`"""
+    """Sum the Jacobians of one block's sublayers over each half of the prompts, as `[halves, sublayers, out, in]`."""
     averagers: list[Averager] = []
 
     def add(batch: Batch) -> None:
@@ -130,10 +136,14 @@ def _block_sums(
 def _multiply(
     saved: SavedBlocks, sites: list[int], counts: list[int], width: int, device: torch.device
 ) -> tuple[list[NDArray[np.float32]], list[list[NDArray[np.float32]]]]:
-    """For each site but the target: J, and some rows of the J that each half of the prompts gives alone."""
+    """Multiply the mean Jacobians together, from the target block backwards.
+
+    Returns J for each site but the target, and for each of those some rows of the J that each half gives alone.
+    """
     whole = torch.eye(width, device=device)
     half_rows: list[Tensor] = [whole[:: max(1, width // _COMPARED_ROWS)] for count in counts if count]
-    transports, rows = [], []
+    transports = []
+    rows = []
     with progress_bar("Multiplying", sites[-1] - sites[0]) as show:
         for block in range(sites[-1], sites[0], -1):
             if (sums := saved.load(block)) is None:

@@ -1,4 +1,4 @@
-"""Each finished block's sums, in a file beside the checkpoint. A file that is damaged or another fit's is ignored."""
+"""Keep each finished block's sums in a file beside the checkpoint, so that a fit can be resumed."""
 
 import zlib
 from pathlib import Path
@@ -15,7 +15,7 @@ from lensport_exporter.fit.checkpoint import BLOCK_FILES, Progress
 
 
 class SavedBlocks:
-    """A block's sums are `[halves, sublayers, out, in]`."""
+    """The saved sums of one fit. A block's sums are `[halves, sublayers, out, in]`."""
 
     def __init__(self, folder: Path, progress: Progress) -> None:
         self.folder = folder
@@ -26,6 +26,7 @@ class SavedBlocks:
             write_tensors(file, {"sums": sums}, self._stamp(block, sums))
 
     def load(self, block: int) -> NDArray[np.float32] | None:
+        """Return a block's sums, or None if its file is missing, is damaged or belongs to another fit."""
         try:
             file = TensorFile(self.path(block))
             sums = np.array(file["sums"])

@@ -1,4 +1,4 @@
-"""A block's sublayers, and the sum of each one's Jacobian over some prompts.
+"""Divide a block into sublayers, and sum each one's Jacobian over some prompts.
 
 A prompt's Jacobian follows the exact fit's rule: the sum of `d output[t] / d input[s]` over the valid positions s and
 t, over their number. It has three kinds of term:
@@ -33,15 +33,15 @@ from lensport_exporter.fit.meanfield.branch import Branch, CoreSum, Intake, Jaco
 from lensport_exporter.fit.meanfield.tape import ExpertsCall, LinearCall, NormCall, Tape
 from lensport_exporter.layers.recurrent import Convolution
 
-# Of the part of the Jacobian that is not the identity. Rounding alone stays well below it.
+# This is a share of the part of the Jacobian that is not the identity. Rounding alone stays well below it.
 _TOLERANCE = 3e-3
 
 
 @dataclass(frozen=True, slots=True)
 class Positions:
-    """`shares` `[prompts, length]` is zero where a position is not valid, and adds up to one for each prompt.
+    """The weights of a batch's positions, and how many backward `passes` are made at a time.
 
-    `passes` backward passes are made at a time.
+    `shares` is `[prompts, length]`. It is zero where a position is not valid, and adds up to one for each prompt.
     """
 
     shares: Tensor
@@ -53,7 +53,7 @@ class Positions:
 
 
 def sublayers(block: Tape) -> list[Tape]:
-    """The block, cut at each layer's input that every path through the block passes. A parallel block stays whole."""
+    """Cut a block at each layer's input that every path through the block passes. A parallel block stays whole."""
     calls: list[LinearCall | NormCall] = [*block.linears, *block.norms]
     inputs = {call.input.grad_fn: call.input for call in calls if call.input.requires_grad}
     inputs.pop(block.input.grad_fn, None)
@@ -63,7 +63,10 @@ def sublayers(block: Tape) -> list[Tape]:
 
 
 def _between(tape: Tape, start: Tensor, end: Tensor, stops: tuple[Tensor, ...] = ()) -> Tape:
-    """The calls after `start` that lead to `end`. Of the `stops`, the calls that give them are the last ones kept."""
+    """Return the calls after `start` that lead to `end`.
+
+    A call that gives one of `stops` is kept, but none before it.
+    """
     ancestors = Ancestors(end, [start, *stops])
 
     def inside(output: Tensor) -> bool:
@@ -103,13 +106,15 @@ class Averager:
         self._way(self._total, tape, positions)
 
     def take(self) -> Tensor:
-        """The sum since the last time that it was taken."""
+        """Return the sum `[out, in]` of all that was added since the last call."""
         assert self._total is not None
-        total, self._total = self._total, None
+        total = self._total
+        self._total = None
         return total.matrix()
 
 
 def _quick_core(rotations: dict[object, Rotation | None], branch: Branch, passes: int) -> CoreSum:
+    """Sum a core in closed form or neuron by neuron if that is possible, and otherwise head by head."""
     has_heads = any(not isinstance(mixer.layer, Convolution) for mixer in branch.mixers)
     found = closed_form(branch, rotations) if has_heads else cores.by_neuron(branch)
     return found or cores.by_head(branch, passes)
@@ -118,6 +123,7 @@ def _quick_core(rotations: dict[object, Rotation | None], branch: Branch, passes
 def _add_parts(
     sum_core: Callable[[Branch, int], CoreSum], total: JacobianSum, tape: Tape, positions: Positions
 ) -> None:
+    """Add a sublayer's Jacobian as its three kinds of term: the residual's own way, the branches, and the numbers."""
     products: list[LinearCall | ExpertsCall] = [*tape.linears, *tape.experts]
     tail = _between(tape, tape.input, tape.output, tuple(call.output for call in products))
     exits: list[LinearCall | ExpertsCall] = [*tail.experts, *(call for call in tail.linears if not _is_gate(call))]
@@ -155,12 +161,14 @@ def _is_gate(call: LinearCall) -> bool:
 
 
 def _intake(tape: Tape, normed: Tensor, positions: Positions) -> Intake:
+    """Find the norm, if any, between the sublayer's input and `normed`."""
     shares = positions.shares.flatten()
     norms = [norm for norm in _between(tape, tape.input, normed).norms if norm.scale.numel() == len(shares)]
     return Intake(norms[0], shares * norms[0].scale.detach().flatten()) if norms else Intake(None, shares)
 
 
 def _branch(tape: Tape, last: LinearCall, positions: Positions, target_weights: Tensor) -> Branch | None:
+    """Find the branch that ends in the linear layer `last`, or return None if it does not start at the residual."""
     before = _between(tape, tape.input, last.input)
     entries = [call for call in before.linears if not _between(tape, tape.input, call.input).linears]
     if not entries or any(call.input.numel() != tape.input.numel() for call in entries):
@@ -172,8 +180,9 @@ def _branch(tape: Tape, last: LinearCall, positions: Positions, target_weights: 
 def _add_numbers(
     total: JacobianSum, tape: Tape, positions: Positions, branches: list[Branch], numbers: Tensor, moves: list[Tensor]
 ) -> None:
-    """`numbers` has a few columns for each position, and a change in each moves the output there by its `moves`."""
-    before, shares = _between(tape, tape.input, numbers), positions.shares
+    """Add the terms for `numbers`, which has a few columns at each position. Each moves the output by its `moves`."""
+    before = _between(tape, tape.input, numbers)
+    shares = positions.shares
     for column, move in zip(numbers.unbind(-1), moves, strict=True):
         if not before.mixers:
             (rows,) = gradients(column, [tape.input], shares)
@@ -186,7 +195,7 @@ def _add_numbers(
 
 
 def _add_row_by_row(total: JacobianSum, tape: Tape, positions: Positions) -> None:
-    """Any sublayer at all, by a backward pass for each row, as the exact fit does."""
+    """Add the Jacobian of any sublayer at all, with a backward pass for each row, as the exact fit does."""
     identity = torch.eye(len(total.dense), device=total.dense.device)
     for rows, own in zip(total.dense.split(positions.passes), identity.split(positions.passes), strict=True):
         (found,) = many_gradients(tape.output, [tape.input], own[:, None] * positions.valid.view(-1, 1))
@@ -194,9 +203,10 @@ def _add_row_by_row(total: JacobianSum, tape: Tape, positions: Positions) -> Non
 
 
 def _confirmed(total: JacobianSum, tape: Tape, positions: Positions) -> bool:
-    """Whether a random mix of the sum's rows is what one backward pass of the whole sublayer gives."""
+    """Say whether a random mix of the sum's rows equals what one backward pass of the whole sublayer gives."""
     row = noise_like(total.dense[0])
     (found,) = gradients(tape.output, [tape.input], positions.valid.view(-1, 1) * row)
-    expected, identity = positions.shares.flatten() @ found.flatten(0, -2), row * len(positions.shares)
+    expected = positions.shares.flatten() @ found.flatten(0, -2)
+    identity = row * len(positions.shares)
     allowed = _TOLERANCE * torch.dist(expected, identity) + 1e-5 * expected.norm()
     return bool(torch.dist(total.pull_back(row), expected) <= allowed)

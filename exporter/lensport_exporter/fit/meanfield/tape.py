@@ -1,4 +1,4 @@
-"""One run of a block under autograd, with the input and output of each layer that it called."""
+"""Record one run of a block under autograd, with the input and output of each layer that it calls."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -24,6 +24,8 @@ from lensport_exporter.model.structure import ModelStructure
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LinearCall:
+    """One call of a linear layer."""
+
     module: nn.Module
     layer: Linear
     input: Tensor
@@ -32,7 +34,10 @@ class LinearCall:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class NormCall:
-    """The output is `gain * unit + bias`, where `unit` is the input, centred if the norm centres, times `scale`."""
+    """One call of a norm.
+
+    Its output is `gain * unit + bias`, where `unit` is the input times `scale`, after centering if the norm centers.
+    """
 
     layer: Norm
     input: Tensor
@@ -43,6 +48,8 @@ class NormCall:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ExpertsCall:
+    """One call of a layer of experts."""
+
     module: nn.Module
     layer: Experts
     input: Tensor
@@ -53,7 +60,7 @@ class ExpertsCall:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class AttentionCall:
-    """The tensors are shaped as `Attention` takes and gives them."""
+    """One call of attention. The tensors have the shapes that `Attention` takes and gives."""
 
     layer: Attention
     query: Tensor
@@ -66,13 +73,15 @@ class AttentionCall:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RecurrentCall:
+    """One call of a convolution or a delta rule."""
+
     layer: Recurrent
     output: Tensor
 
 
 @dataclass(slots=True)
 class Tape:
-    """Each list is in the order of the calls. `mixers` are the layers that mix positions."""
+    """The calls that lead from `input` to `output`, each list in order. `mixers` are the layers that mix positions."""
 
     input: Tensor
     output: Tensor
@@ -83,7 +92,10 @@ class Tape:
 
 
 def record(block: ModelStructure, run: Callable[[Tensor], Tensor], residual: Tensor, *, relevance: bool) -> Tape:
-    """`run` calls the one block of the structure. With `relevance`, the tape's gradients follow the R-lens's rules."""
+    """Record `run(residual)`, which must call the structure's one block.
+
+    With `relevance`, the tape's gradients follow the R-lens's rules.
+    """
     start = residual.detach().requires_grad_().clone()
     tape = Tape(input=start, output=start)
     rules = Relevance(block) if relevance else None
@@ -104,7 +116,9 @@ class _Recorder:
     """Computes each kind of layer in plain PyTorch, and adds the call to the tape."""
 
     def __init__(self, tape: Tape, block: ModelStructure, rules: Relevance | None) -> None:
-        self._tape, self._block, self._rules = tape, block, rules
+        self._tape = tape
+        self._block = block
+        self._rules = rules
         self._feed_forward_of = {child: module for module in find_feed_forwards(block) for child in module.children()}
 
     def linear(self, module: nn.Module, x: Tensor) -> Tensor:
@@ -153,8 +167,9 @@ class _Recorder:
 
 
 def _with_relevance(rules: Relevance, module: nn.Module, down: Linear, ups: list[LinearCall], mixed: Tensor) -> Tensor:
-    """A feed-forward layer's neurons, with the same values and the slopes that the rules give them."""
-    hidden, outputs = mixed.shape[-1], [call.output for call in ups]
+    """Return a feed-forward layer's neurons with the same values, but with the slopes that the R-lens's rules give."""
+    hidden = mixed.shape[-1]
+    outputs = [call.output for call in ups]
     if any(output.shape[-1] % hidden for output in outputs):
         raise no_rule(module)
     parts = [part for output in outputs for part in output.split(hidden, -1)]
