@@ -1,10 +1,14 @@
-"""The GPU's readout graphs for a 16-bit bundle. They have no control flow, so each can be a CUDA graph.
+"""Write CUDA's readout graphs for a 16-bit bundle. They have no control flow, so each can be a CUDA graph.
 
-A 16-bit product only chooses candidates, whose logits are then computed again in float32. The weights are stored in
-16 bits, so the product has just two errors. Its result z is rounded, by at most half a unit in its last place. And the
-row x is rounded, by a known d: the error d . w is a sum of independent terms, with a variance of at most
-`sum((d * peak)^2)`, where `peak` is each column's largest weight. A row is doubtful unless its k-th logit beats the
-weakest candidate's z by both: a whole unit, and six of those standard deviations.
+A 16-bit product only chooses candidates, whose logits are then computed again in float32. The weights are stored in 16
+bits, so the product has only two errors:
+
+- Its result z is rounded, by at most half a unit in its last place.
+- The row x is rounded, by a known d. The error `d . w` is a sum of independent terms, so its variance is at most
+  `sum((d * peak)^2)`, where `peak` is each column's largest weight.
+
+A row is *doubtful* unless its k-th logit beats the weakest candidate's z by a whole unit plus six of those standard
+deviations. The runtime reads doubtful rows again with the precise graph, which costs three products in place of one.
 """
 
 from pathlib import Path
@@ -18,7 +22,9 @@ from lensport_exporter.graphs.head import StoredHead
 from lensport_exporter.layers.widening import as_held
 
 _ROWS_AT_ONCE = 1024
+# An error of six standard deviations has a chance of about one in a billion.
 _SIGMAS = 6.0
+# The sampler scores this many tokens again in float32.
 _SAMPLE_CANDIDATES = 16
 
 
@@ -31,6 +37,7 @@ def write_half_readout(folder: Path, head: StoredHead) -> None:
 
 
 def _screen(head: StoredHead) -> GraphBuilder:
+    """Build the graph of one product, which also says which rows are doubtful."""
     graph = GraphBuilder("half_screen")
     normed = head.normed(graph, *head.row_inputs(graph))
     product = graph.Gemm(graph.converted(normed, head.dtype), head.stored(graph), transB=1)
@@ -42,12 +49,19 @@ def _screen(head: StoredHead) -> GraphBuilder:
 
 
 def _precise(head: StoredHead) -> GraphBuilder:
-    """Three products leave an error of about the square of one's: the rounded row's, and one for each thing it lost.
+    """Build the graph of three products, whose relative error is about the square of one product's.
 
-    Gemm subtracts the first result before it rounds, in float32, and so gives what that result lost to rounding.
+    Write the row as `x = r + e`, where r is x rounded to 16 bits. The three products are:
+
+        z = round(W r)
+        a = round(W r - z)    what z lost to rounding, since Gemm subtracts in float32 before it rounds
+        b = round(W e + a)    that, and what the row lost
+
+    Then `z + b`, added in float32, is very nearly `W x`.
     """
     graph = GraphBuilder("half_precise")
-    normed, weight = head.normed(graph, *head.row_inputs(graph)), head.stored(graph)
+    normed = head.normed(graph, *head.row_inputs(graph))
+    weight = head.stored(graph)
     rounded = graph.converted(normed, head.dtype)
     rest = graph.converted(graph.Sub(normed, graph.converted(rounded, "float32")), head.dtype)
     product = graph.Gemm(rounded, weight, transB=1)
@@ -64,17 +78,16 @@ def _precise(head: StoredHead) -> GraphBuilder:
 
 
 def _sampler(head: StoredHead) -> GraphBuilder:
-    """The best of `a * logits + b * Gumbel noise`, for each sample's `weights` a and b."""
-    graph, vocabulary = GraphBuilder("sampler"), len(head.real)
+    """Build the graph that finds the best of `a * logits + b * Gumbel noise`, for each sample's `weights` a and b."""
+    graph = GraphBuilder("sampler")
+    vocabulary = len(head.real)
     vectors, rows = head.row_inputs(graph)
     chosen = graph.input("sample_rows", INT64, ["samples"])
     normed = head.normed(graph, vectors, graph.Gather(rows, chosen))
     scores = graph.Gather(graph.input("scores", FLOAT, ["rows", vocabulary]), chosen)
     weights = graph.input("weights", FLOAT, ["samples", 2])
-    scale, noise = (
-        graph.Gather(weights, [0], axis=1),
-        graph.Mul(graph.Gather(weights, [1], axis=1), _gumbel(graph, head)),
-    )
+    scale = graph.Gather(weights, [0], axis=1)
+    noise = graph.Mul(graph.Gather(weights, [1], axis=1), _gumbel(graph, head))
 
     def perturbed(scores: Value, noise: Value) -> Value:
         return graph.Add(graph.Mul(head.finish(graph, scores), scale), noise)
@@ -93,8 +106,9 @@ def _sampler(head: StoredHead) -> GraphBuilder:
 
 
 def _gumbel(graph: GraphBuilder, head: StoredHead) -> Value:
-    """`[samples, vocabulary]`. In float64, since the noise that wins comes from numbers very near 1."""
-    table, offsets = graph.input("uniform", DOUBLE, ["table"]), graph.input("offsets", INT64, ["samples", 2])
+    """Make Gumbel noise `[samples, vocabulary]`. It uses float64, since the winning noise comes from numbers near 1."""
+    table = graph.input("uniform", DOUBLE, ["table"])
+    offsets = graph.input("offsets", INT64, ["samples", 2])
     ids = graph.Cast(head.token_ids(graph), to=INT64)
     total = graph.Add(*(graph.Gather(table, graph.Add(graph.Gather(offsets, [i], axis=1), ids)) for i in (0, 1)))
     uniform = graph.Sub(total, graph.Floor(total))
@@ -109,11 +123,11 @@ def _scores(graph: GraphBuilder, head: StoredHead, product: Value) -> Value:
 
 
 def _top(graph: GraphBuilder, head: StoredHead, normed: Value, scores: Value) -> tuple[Value, Value]:
-    """Gives `[rows, 1]` the weakest candidate's rough score, and the k-th exact one."""
+    """Output the top tokens. Returns the weakest candidate's rough score and the k-th exact one, each `[rows, 1]`."""
     k, count = graph.input("top_k", INT64, [1]), graph.input("candidates", INT64, [1])
     allowed = head.filtered(graph, scores, graph.input("words_only", BOOL, ["rows"]))
     rough, ids = graph.node("TopK", allowed, count, outputs=2)
-    # In order of id, so that ties go to the lower one.
+    # The candidates are sorted by id, so that ties go to the lower one.
     ids, order = graph.node("TopK", ids, count, outputs=2, largest=0)
     hidden = graph.Equal(graph.GatherElements(rough, order, axis=1), -np.inf)
     values, places = graph.node("TopK", graph.Where(hidden, -np.inf, head.rescored(graph, normed, ids)), k, outputs=2)
@@ -123,7 +137,7 @@ def _top(graph: GraphBuilder, head: StoredHead, normed: Value, scores: Value) ->
 
 
 def _upper_bound(graph: GraphBuilder, head: StoredHead, normed: Value, rough: Value) -> Value:
-    """On the exact score of any token whose rough one is `rough` or less."""
+    """Bound the exact score of any token whose rough score is at most `rough`."""
     peaks = torch.stack([rows.abs().amax(0) for rows in as_held(head.head.weight).split(_ROWS_AT_ONCE)]).amax(0)
     variances = (peaks.float() * _SIGMAS).square()[:, None].numpy()
     rounding = graph.Sub(normed, graph.converted(graph.converted(normed, head.dtype), "float32"))

@@ -1,4 +1,4 @@
-"""One decoder graph from a trace: each placeholder becomes its layer's nodes, and the rest is copied.
+"""Lower a trace to one decoder graph: each placeholder becomes its layer's nodes, and all other nodes are copied.
 
 In 16 bits, products and attention run in that precision, and all arithmetic between them stays float32.
 """
@@ -24,6 +24,7 @@ from lensport_exporter.lenses.transports import JacobianLens
 from lensport_exporter.model.structure import ModelStructure
 from lensport_schemas.recipe import Precision
 
+# A constant with more elements than this goes into the file of weights, not into the graph.
 _LARGEST_INLINE = 1024
 
 
@@ -43,10 +44,13 @@ class Lowering:
     ) -> None:
         self.graph = GraphBuilder("decoder")
         self.stream = Stream(self.graph, batching, dtype)
-        self._trace, self._structure, self._weights = trace, structure, weights
+        self._trace = trace
+        self._structure = structure
+        self._weights = weights
         self._sites = None if lens is None else SiteNodes(self.stream, lens, structure.width, editing=editing)
         self._values = dict(zip(trace.inputs, (self.stream.token_ids, self.stream.positions), strict=True))
-        self._linears, self._norms = list(structure.linears.values()), list(structure.norms.values())
+        self._linears = list(structure.linears.values())
+        self._norms = list(structure.norms.values())
         self._experts = list(structure.experts.values())
         self._tables = {as_held(m.weight).data_ptr() for m in structure.model.modules() if isinstance(m, nn.Embedding)}
         self._linears_by_input: dict[tuple[Value | None, bool], list[ir.Node]] = defaultdict(list)
@@ -84,11 +88,14 @@ class Lowering:
         self._values[node.outputs[0]] = self._layer(node, node.attributes["index"].as_int())
 
     def _layer(self, node: ir.Node, index: int) -> Value:
-        stream, structure = self.stream, self._structure
+        """Build the nodes for the placeholder of any layer but a linear one."""
+        stream = self.stream
+        structure = self._structure
         if node.op_type == "Attention":
             return attention_nodes(stream, index, structure.attention[index], *map(self._value, node.inputs))
         if node.op_type == "Experts":
-            operands, k = list(map(self._value, node.inputs)), _last_axis(node.inputs[1])
+            operands = list(map(self._value, node.inputs))
+            k = _last_axis(node.inputs[1])
             return experts_nodes(
                 stream, self._weights, f"{layout.EXPERTS_PREFIX}{index}", self._experts[index], operands, k
             )
@@ -104,16 +111,25 @@ class Lowering:
         return stream.unflattened(result, [layer.value_heads, layer.value_width])
 
     def _product_of(self, node: ir.Node) -> tuple[Value | None, bool]:
+        """Return a key that is equal for linear layers that can share a product.
+
+        Routers stay apart, as they aren't quantized.
+        """
         return node.inputs[0], self._linears[node.attributes["index"].as_int()].routes
 
     def _lower_linears(self, nodes: list[ir.Node]) -> None:
-        """Layers that read the same value, such as Q, K and V, become one product."""
+        """Lower layers that read the same value, such as Q, K and V, to one product."""
         name, layers = self.product(nodes)
         parts = linear_nodes(self.stream, self._weights, name, layers, self._value(nodes[0].inputs[0]))
         self._values.update(zip((node.outputs[0] for node in nodes), parts, strict=True))
 
     def _copy(self, node: ir.Node) -> list[Value]:
-        graph, source = self.graph, node.inputs[0] if node.inputs else None
+        """Copy an ordinary node.
+
+        Embedding tables point into the bundle's files, and arithmetic gets float32 operands.
+        """
+        graph = self.graph
+        source = node.inputs[0] if node.inputs else None
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         table = self._trace.tensors.get(source) if node.op_type == "Gather" else None
         if table is not None and as_held(table).data_ptr() in self._tables:
@@ -131,7 +147,7 @@ class Lowering:
         return self._weights.matrix(self.graph, str(traced.name), tuple(table.shape), lambda: as_held(table))
 
     def _value(self, traced: Value | None) -> Value:
-        """In whichever precision it was made."""
+        """Return our value for a traced one, in whichever precision it was made. A constant is added on first use."""
         assert traced is not None
         if traced not in self._values:
             tensor = self._trace.tensors[traced]

@@ -1,4 +1,10 @@
-"""The int8 copy of the unembedding that `screen.onnx` reads, with the size of its rounding errors."""
+"""Make the int8 copy of the unembedding that `screen.onnx` reads, and measure the size of its rounding errors.
+
+Rounding the raw weights would be too coarse, since a few dimensions of both weights and residuals are far larger than
+the rest. So both are first moved to another basis, which leaves their product unchanged. It scales each direction so
+that tokens and rows are equally large in it, and then rotates at random, which spreads every outlier over all the
+dimensions. Tokens of similar size are then grouped, and each group shares one scale.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +18,21 @@ from lensport.bundle.layout import SCREEN_GROUP
 from lensport_exporter.graphs.head import StoredHead
 from lensport_exporter.layers.widening import as_held
 
+# The screen allows for this many standard deviations of error, which is exceeded about once in a billion.
 SIGMAS = 6.0
 # Processors without VNNI add pairs of byte products in 16 bits, which larger weights would overflow.
 _WEIGHT_PEAK = 63
 _ROWS_AT_ONCE = 8192
+# The sample of rows is trusted to show this many of their strongest directions.
 _STRONG_DIRECTIONS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class _Basis:
-    """`(w - mean) @ inward` for a token, dotted with `x @ outward` for a row, is `(w - mean) . x`.
+    """A change of basis for tokens and for rows that keeps their product.
 
-    A head's bias counts as one more column of `w`, against a 1 in `x`.
+    For a token's weights w and a row x, `((w - mean) @ inward) . (x @ outward)` equals `(w - mean) . x`. A head's bias
+    counts as one more column of w, against a 1 in x.
     """
 
     mean: Tensor
@@ -33,13 +42,17 @@ class _Basis:
 
 
 def _token_rows(head: StoredHead, ids: Tensor) -> Tensor:
-    """As the bundle stores them, with the bias appended if there is one."""
+    """Return these tokens' weights as the bundle stores them, with the bias as a last column if there is one."""
     rows = as_held(head.head.weight)[ids].to(getattr(torch, head.dtype)).float()
     return rows if head.head.bias is None else torch.cat([rows, head.head.bias[ids, None]], 1)
 
 
 def _balance(head: StoredHead, ids: Tensor, residuals: Tensor) -> _Basis:
-    """The basis in which tokens and rows have the same second moments, which makes rounding errors least."""
+    """Find the basis in which tokens and rows have the same second moments, which makes the rounding errors least.
+
+    The tokens are whitened first. If the rows then have the energy e in some direction, tokens are stretched there by
+    `e ** 0.25` and rows are shrunk by the same, so both end with `sqrt(e)`.
+    """
     parts = ids.split(_ROWS_AT_ONCE)
     sums = [_token_rows(head, part).sum(0, dtype=torch.float64) for part in parts]
     mean = (torch.stack(sums).sum(0) / len(ids)).float()
@@ -57,12 +70,15 @@ def _balance(head: StoredHead, ids: Tensor, residuals: Tensor) -> _Basis:
     weights = (energies.clamp(min=0) + floor) ** 0.25
     noise = torch.from_numpy(np.random.default_rng(0).standard_normal(covariance.shape))
     rotation = torch.linalg.qr(noise).Q
-    inward, outward = (axes / spreads @ turn) * weights, (axes * spreads @ turn) / weights
-    inward, outward = inward @ rotation, outward @ rotation
+    inward = (axes / spreads @ turn) * weights
+    outward = (axes * spreads @ turn) / weights
+    inward = inward @ rotation
+    outward = outward @ rotation
     return _Basis(mean, inward.float(), outward.float(), (inward.T @ covariance @ inward).float())
 
 
 def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
+    """Return the tensors of `screen.safetensors`. `residuals` `[rows, width]` are a sample that tunes the basis."""
     real = torch.from_numpy(np.flatnonzero(head.real))
     basis = _balance(head, real, residuals)
 
@@ -70,17 +86,21 @@ def quantize(head: StoredHead, residuals: Tensor) -> dict[str, NDArray[Any]]:
         return ((_token_rows(head, ids) - basis.mean) @ basis.inward) * (ids >= 0)[:, None]
 
     peaks = torch.cat([transformed(part).abs().amax(1) for part in real.split(_ROWS_AT_ONCE)])
-    ordered, words = real[peaks.argsort(stable=True)], torch.from_numpy(head.words)
+    ordered = real[peaks.argsort(stable=True)]
+    words = torch.from_numpy(head.words)
     # Words and other tokens never share a group. An id of -1 fills the last group of each.
     kinds = [ordered[words[ordered]], ordered[~words[ordered]]]
     ids = torch.cat([torch.cat([kind, torch.full((-len(kind) % SCREEN_GROUP,), -1)]) for kind in kinds])
-    weight, scales, norms = [], [], []
+    weight = []
+    scales = []
+    norms = []
     for part in ids.split(_ROWS_AT_ONCE):
         groups = transformed(part).unflatten(0, (-1, SCREEN_GROUP))
         scales.append(groups.abs().amax((1, 2)).clamp(min=1e-15) / _WEIGHT_PEAK)
         norms.append(groups.norm(dim=2).amax(1))
         weight.append((groups / scales[-1][:, None, None]).round().to(torch.int8).flatten(0, 1))
-    width, groups = head.head.weight.shape[1], ids.reshape(-1, SCREEN_GROUP)
+    width = head.head.weight.shape[1]
+    groups = ids.reshape(-1, SCREEN_GROUP)
     tensors = {
         "weight": torch.cat(weight).T,
         "ids": groups.int(),

@@ -1,4 +1,4 @@
-"""Attention: what each layer does, read from its calls to transformers' attention interface, and its nodes."""
+"""Attention. Each layer's settings are read from its call to transformers' attention interface."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +13,16 @@ from lensport_exporter.builder import CONTRIB, GraphBuilder, Value
 from lensport_exporter.errors import UnsupportedModel
 from lensport_exporter.layers.state import Stream
 
-# Passed along to every attention function, and of no effect on what it computes.
+# These arguments are passed to every attention function, and do not change what it computes.
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "dropout", "logits_to_keep", "return_dict"}
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Causal attention. With a `window`, a query sees that many keys, its own included.
+    """One layer of causal attention, in which `heads` query heads share `key_heads` heads of keys and values.
 
-    A head's sink is one more score in its softmax, for no value.
+    With a `window`, a query sees that many keys, including its own. A head's *sink* is one more score in its softmax,
+    which has no value.
     """
 
     heads: int
@@ -34,18 +35,22 @@ class Attention:
     sinks: tuple[float, ...] | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """From `[batch, heads, length, width]` to `[batch, length, heads, width]`; queries are the last keys."""
+        """Attend in PyTorch, from `[batch, heads, length, width]` to `[batch, length, heads, width]`.
+
+        There may be more keys than queries. The queries then belong to the last positions.
+        """
         weights, _ = self.weigh(query, key)
         return (weights @ value).reshape(*query.shape[:3], -1).transpose(1, 2)
 
     def why_not_fused(self) -> str | None:
+        """Return the reason why `GroupQueryAttention` can't compute this layer, or None if it can."""
         if self.key_width != self.value_width or self.key_width % 8:
             widths = f"{self.key_width} and {self.value_width}"
             return f"fused attention needs keys and values of one width, a multiple of 8, and this model has {widths}"
         return None
 
     def weigh(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights and the capped scores, both `[batch, key heads, heads in a group * length, keys]`."""
+        """Return the weights and the capped scores, both `[batch, key heads, heads in a group * length, keys]`."""
         batch, heads, length, _ = query.shape
         keys = torch.arange(key.shape[2], device=query.device)
         distance = keys[-length:, None] - keys
@@ -75,7 +80,7 @@ class _Mask:
 
 
 def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> list[Attention]:
-    """The attention calls of one forward pass, in order."""
+    """Run one forward pass, and describe each of its attention calls, in order."""
     layers: list[Attention] = []
 
     def record(
@@ -97,12 +102,18 @@ def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> li
             raise UnsupportedModel("its attention is not causal, or builds a mask of its own")
         scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
         window = _window_of(attention_mask, context)
-        sizes, sinks = (
-            (query.shape[1], key.shape[1], key.shape[3], value.shape[3]),
-            None if s_aux is None else tuple(s_aux.flatten().tolist()),
+        layer = Attention(
+            heads=query.shape[1],
+            key_heads=key.shape[1],
+            key_width=key.shape[3],
+            value_width=value.shape[3],
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=None if s_aux is None else tuple(s_aux.flatten().tolist()),
         )
-        layers.append(Attention(*sizes, scale, window, softcap, sinks))
-        return layers[-1](query, key, value).contiguous(), None
+        layers.append(layer)
+        return layer(query, key, value).contiguous(), None
 
     with overrides.attention(model, record, lambda mask_function, **_: _Mask(mask_function)):
         try:
@@ -114,7 +125,8 @@ def read_attention(model: nn.Module, run: Callable[[], Any], context: int) -> li
 
 def _window_of(mask: _Mask, context: int) -> int | None:
     """Read the window from the mask itself, since some families state it nowhere else."""
-    keys, zero = torch.arange(context), torch.tensor(0)
+    keys = torch.arange(context)
+    zero = torch.tensor(0)
     window = int(mask.allows(zero, zero, keys[-1], keys).sum())
     for query in (0, 1, window - 1, window, window + 1, context // 2, context - 2, context - 1):
         expected = (keys <= query) & (keys > query - window)
@@ -124,8 +136,12 @@ def _window_of(mask: _Mask, context: int) -> int | None:
 
 
 def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Value) -> Value:
-    """The query, key, value and result are `[batch, heads, tokens, width]`. The cache is updated in place."""
-    names, widths = _cache_names(index), (layer.key_width, layer.value_width)
+    """Add one layer's nodes, which update its cache in place.
+
+    Operands and result are `[batch, heads, tokens, width]`.
+    """
+    names = _cache_names(index)
+    widths = (layer.key_width, layer.value_width)
     caches = [
         stream.state(name, ["batch", layer.key_heads, "length", width], stream.dtype)
         for name, width in zip(names, widths, strict=True)
@@ -139,7 +155,8 @@ def attention_nodes(stream: Stream, index: int, layer: Attention, *operands: Val
 
 def last_weights_nodes(stream: Stream, index: int, layer: Attention, query: Value) -> Value:
     """`[heads, length]`: the last token's attention weights, in a portable decoder whose one cache is full."""
-    graph, keys = stream.graph, stream.updated[_cache_names(index)[0]]
+    graph = stream.graph
+    keys = stream.updated[_cache_names(index)[0]]
     scores = _products(graph, layer, keys, graph.Mul(graph.Gather(query, -1, axis=2), layer.scale))
     if layer.softcap:
         scores = graph.Mul(graph.Tanh(graph.Div(scores, float(layer.softcap))), float(layer.softcap))
@@ -171,11 +188,13 @@ def _cache_names(index: int) -> tuple[str, str]:
 
 
 def _portable_nodes(stream: Stream, layer: Attention, operands: list[Value], caches: list[Value]) -> list[Value]:
-    graph, (query, *new) = stream.graph, operands
+    """Attend with standard operators. Returns the result, and then the updated keys and values."""
+    graph = stream.graph
+    (query, *new) = operands
     updated = [graph.TensorScatter(cache, x, stream.starts, axis=2) for cache, x in zip(caches, new, strict=True)]
     options = {"scale": layer.scale, "softcap": float(layer.softcap or 0)}
     if layer.sinks is not None:
-        # A key and a value of zeros, whose entry in the mask is the sink.
+        # A sink is one more key and value of zeros, whose entry in the mask is the sink's score.
         padded = [graph.Pad(cache, [0, 0, 0, 0, 0, 0, 1, 0]) for cache in updated]
         hidden = graph.Pad(graph.Where(_allowed(stream, layer, caches[0]), 0.0, -np.inf), [0, 0, 0, 0, 0, 0, 0, 1])
         last = graph.Pad(
@@ -190,7 +209,7 @@ def _portable_nodes(stream: Stream, layer: Attention, operands: list[Value], cac
 
 
 def _allowed(stream: Stream, layer: Attention, cache: Value) -> Value:
-    """`[batch, 1, tokens, keys]`"""
+    """Return the mask `[batch, 1, tokens, keys]` of the keys that each token sees. Layers with one window share it."""
     graph = stream.graph
     if layer.window not in stream.masks:
         keys = graph.Range(0, graph.Squeeze(graph.Shape(cache, start=2, end=3)), 1)
@@ -201,11 +220,13 @@ def _allowed(stream: Stream, layer: Attention, cache: Value) -> Value:
 
 
 def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches: list[Value]) -> list[Value]:
-    heads, width = (layer.heads, layer.key_heads, layer.key_heads), layer.key_width
+    """Attend with `GroupQueryAttention`. Returns the result, and then the updated keys and values."""
+    heads = (layer.heads, layer.key_heads, layer.key_heads)
+    width = layer.key_width
     sinks = layer.sinks and stream.graph.converted(
         stream.graph.constant(np.array(layer.sinks, np.float32)), stream.dtype
     )
-    # Around the sinks: rotary tables, position ids and a bias; cache scales and head norms.
+    # The unused inputs before the sinks are rotary tables, positions and a bias. Those after are scales and norms.
     optional: list[Value | None] = [None, None, None, None, sinks or None]
     if stream.batching == "slots":
         optional += [None, None, None, None, stream.counts]
@@ -230,8 +251,10 @@ def _fused_nodes(stream: Stream, layer: Attention, operands: list[Value], caches
 
 
 def _soft_capped_nodes(stream: Stream, layer: Attention, query: Value, keys: Value, values: Value) -> Value:
-    """Attention in standard operators over the updated cache, since WebGPU's own kernel ignores a soft cap."""
-    graph, width, cap = stream.graph, layer.key_width, float(layer.softcap or 0)
+    """Attend in standard operators over the updated cache, since WebGPU's own kernel ignores a soft cap."""
+    graph = stream.graph
+    width = layer.key_width
+    cap = float(layer.softcap or 0)
     grouped = graph.reshaped(query, [-1, layer.key_heads, layer.heads // layer.key_heads, width])
     # From here on the axes are [key heads, the queries of one key head, tokens, keys or width].
     queries = graph.Transpose(grouped, perm=[1, 2, 0, 3])

@@ -1,4 +1,4 @@
-"""Linear maps."""
+"""Linear layers. Several that read the same input become one product, in floats or in quantized integers."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ from lensport_exporter.layers.widening import as_held
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Linear:
-    """One that `routes` chooses or gates experts, which rounding would upset, so it is never quantized."""
+    """A linear layer. One that `routes` chooses or gates experts, and is never quantized, as that would upset it."""
 
     weight: Tensor  # [out, in]
     bias: Tensor | None
@@ -30,7 +30,7 @@ class Linear:
 
 
 def as_linear(module: nn.Module) -> Linear | None:
-    """A subclass with a forward of its own may compute anything, so it doesn't count."""
+    """Describe a module if it is a plain linear layer. A subclass with its own `forward` may compute anything."""
     forward = type(module).forward
     if isinstance(module, nn.Linear) and forward is nn.Linear.forward:
         return Linear(module.weight, module.bias)
@@ -52,9 +52,11 @@ def without_products(linears: Mapping[nn.Module, Linear]) -> AbstractContextMana
 
 
 def linear_nodes(stream: Stream, weights: WeightStore, name: str, layers: list[Linear], x: Value) -> list[Value]:
-    """Each layer's output, from one product. A bias is added in float32."""
-    graph, widths = stream.graph, [len(layer.weight) for layer in layers]
-    x, stored = graph.converted(x, stream.dtype), _stored(graph, weights, name, layers)
+    """Add one product for all these layers, and return each layer's output. A bias is added in float32."""
+    graph = stream.graph
+    widths = [len(layer.weight) for layer in layers]
+    x = graph.converted(x, stream.dtype)
+    stored = _stored(graph, weights, name, layers)
     if (blocks := layers[0].blocks(weights.storage)) is None:
         product = graph.MatMul(x, graph.converted(stored[0], stream.dtype))
     else:
@@ -95,7 +97,8 @@ def matrix_nodes(graph: GraphBuilder, weights: WeightStore, name: str, layer: Li
 
 def _stored(graph: GraphBuilder, weights: WeightStore, name: str, layers: list[Linear]) -> list[Value]:
     """The layers' joined matrix `[in, out]`, or its integers `[out, blocks, bytes]` and scales `[out, blocks]`."""
-    inputs, outputs = layers[0].weight.shape[1], sum(len(layer.weight) for layer in layers)
+    inputs = layers[0].weight.shape[1]
+    outputs = sum(len(layer.weight) for layer in layers)
 
     def joined() -> Tensor:
         return torch.cat([as_held(layer.weight) for layer in layers])

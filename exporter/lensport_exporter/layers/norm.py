@@ -11,7 +11,7 @@ from lensport_exporter.builder import GraphBuilder, Value
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Norm:
-    """`gain * x / sqrt(mean(x^2) + eps) + bias` over the last axis, after removing the mean if `centered`."""
+    """The norm `gain * x / sqrt(mean(x^2) + eps) + bias` over the last axis. If `centered`, x first loses its mean."""
 
     gain: Tensor
     bias: Tensor | None
@@ -25,7 +25,11 @@ class Norm:
 
 
 def as_norm(module: nn.Module, example: Tensor) -> Norm | None:
-    """The norm that this module computes on inputs like `example`, if it is one."""
+    """Return the norm that this module computes on inputs like `example`, or None if it is no norm.
+
+    The bias and gain are measured from its outputs, since families store them in different ways, such as `1 + weight`.
+    Then each candidate epsilon is tried, with and without centering, on inputs of very different sizes.
+    """
     width = example.shape[-1]
     if width % 2 or any(weight.shape != (width,) for weight in module.parameters()):
         return None
@@ -54,7 +58,8 @@ def as_norm(module: nn.Module, example: Tensor) -> Norm | None:
 
 
 def norm_node(graph: GraphBuilder, x: Value, norm: Norm) -> Value:
-    gain, bias = norm.gain.numpy(), [] if norm.bias is None else [norm.bias.numpy()]
+    gain = norm.gain.numpy()
+    bias = [] if norm.bias is None else [norm.bias.numpy()]
     if norm.centered:
         return graph.LayerNormalization(x, gain, *bias, epsilon=norm.eps)
     normed = graph.RMSNormalization(x, gain, epsilon=norm.eps)
@@ -68,10 +73,15 @@ def scale_nodes(graph: GraphBuilder, x: Value, norm: Norm) -> Value:
 
 
 def norm_pullback(norm: Norm, x: Tensor, *, constant_scale: bool = False) -> Callable[[Tensor], Tensor]:
-    """With `constant_scale`, the R-lens's rule: no gradient goes through the division by the root mean square."""
+    """Return the function that maps a gradient of the norm's output at `x` to a gradient of its input.
+
+    With `r = 1 / rms(x)` and `n = r x`, a gradient g becomes `s - n (s . n) / width`, where `s = r * gain * g`. With
+    `constant_scale`, which is the R-lens's rule, r counts as a constant and the second term is left out.
+    """
     exact = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
     inverse = torch.rsqrt(exact.square().mean(-1, keepdim=True) + norm.eps)
-    diagonal, radial = (norm.gain * inverse).to(x.dtype), (exact * inverse).to(x.dtype)
+    diagonal = (norm.gain * inverse).to(x.dtype)
+    radial = (exact * inverse).to(x.dtype)
 
     def pullback(gradient: Tensor) -> Tensor:
         scaled = gradient * diagonal

@@ -1,4 +1,4 @@
-"""What a layer that mixes tokens sees of the decoder around it: how tokens are laid out, and where state is kept."""
+"""What a layer that mixes tokens needs from the decoder around it: the layout of the tokens, and a place for state."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,14 +13,22 @@ Batching = Literal["rows", "slots", "single"]
 
 
 class Stream:
-    """Products and attention are in `dtype`, and `batching` is how the decoder takes its sequences.
+    """The tokens that flow through one decoder, and its state tensors.
 
-    The portable decoder takes `rows`, as `[batch, tokens]`. The others run on `[tokens, 1]`. With `slots` those are the
-    tokens of several cache slots, one after another, and with `single`, which is for WebGPU, those of one sequence.
+    Products and attention are in `dtype`. `batching` says how the decoder takes its sequences:
+
+    - `rows` is the portable decoder's, with the axes `[batch, tokens]`.
+    - `slots` is the fused decoder's. The tokens of several cache slots come one after another, as `[tokens, 1]`.
+    - `single` is WebGPU's, with the tokens of one sequence as `[tokens, 1]`.
+
+    An input is declared when it is first used. The runtime's `backend/decoders/fused.py` has an example of their
+    values.
     """
 
     def __init__(self, graph: GraphBuilder, batching: Batching, dtype: Precision) -> None:
-        self.graph, self.batching, self.dtype = graph, batching, dtype
+        self.graph = graph
+        self.batching = batching
+        self.dtype = dtype
         self.axes: list[int | str] = ["batch", "tokens"] if batching == "rows" else ["tokens", 1]
         self.token_ids = graph.input("token_ids", INT64, self.axes)
         self.positions = graph.input("positions", INT64, self.axes)
@@ -29,16 +37,21 @@ class Stream:
         self.masks: dict[int | None, Value] = {}
 
     def state(self, name: str, shape: Sequence[int | str], dtype: Precision) -> Value:
+        """Declare a state tensor, and return its value before the step."""
         self.states.append(State(name, f"{name}.next", list(shape), dtype))
         return self.graph.input(name, KINDS[dtype], shape)
 
     def update(self, name: str, value: Value) -> None:
+        """Output a state tensor's value after the step."""
         state = next(state for state in self.states if state.input == name)
         self.updated[name] = value
         self.graph.output(state.output, value, KINDS[state.dtype], state.shape)
 
     def accuracy_level(self, blocks: Blocks) -> int:
-        """Level 4 lets a CPU round a quantized product's input too. The other decoders are exact instead."""
+        """Return a quantized product's level.
+
+        At 4 a CPU may round its input too, which only the fused decoder allows.
+        """
         return 4 if blocks.rounds_input and self.batching == "slots" else 0
 
     def finish(self) -> None:
@@ -52,11 +65,12 @@ class Stream:
 
     @cached_property
     def starts(self) -> Value:
-        """`[batch]`: each row's first position, in the portable decoder."""
+        """Each row's first position `[batch]`, in the portable decoder."""
         return self.graph.Gather(self.positions, 0, axis=1)
 
     @cached_property
     def ends(self) -> Value:
+        """Each row's length after the step `[batch]`, in the portable decoder."""
         return self.graph.Add(self.graph.Gather(self.positions, -1, axis=1), 1)
 
     @cached_property
@@ -74,34 +88,34 @@ class Stream:
         return self.graph.input("longest", INT32, [])
 
     def padded(self, x: Value, width: int) -> Value:
-        """Packed tokens as `[slots, longest chunk, width]`."""
+        """Spread packed tokens out as `[slots, longest chunk, width]`."""
         if self.batching == "single":
             return self.graph.reshaped(x, [1, -1, width])
         return self.graph.Gather(self.graph.reshaped(x, [-1, width]), self._padding)
 
     def packed(self, x: Value, width: int) -> Value:
-        """The way back, to `[tokens, width]`."""
+        """Undo `padded`, giving `[tokens, width]`."""
         rows = self.graph.reshaped(x, [-1, width])
         return rows if self.batching == "single" else self.graph.Gather(rows, self._packing)
 
     def by_slot(self, x: Value, shape: list[int]) -> Value:
-        """Tokens `[tokens, *shape]` in order of slot, with a filler for an idle slot: the operators allow no gap."""
+        """Order tokens `[tokens, *shape]` by slot, with a filler for each idle slot, as the operators allow no gap."""
         rows = self.graph.reshaped(x, [-1, *shape])
         return rows if self.batching != "slots" else self.graph.Gather(rows, self._slot_order)
 
     def by_token(self, x: Value) -> Value:
-        """The way back."""
+        """Undo `by_slot`."""
         return x if self.batching != "slots" else self.graph.Gather(x, self._token_order)
 
     def unflattened(self, x: Value, shape: list[int]) -> Value:
-        """From `[tokens, *shape]` to the stream's own two leading axes."""
+        """Give `[tokens, *shape]` the stream's own two leading axes."""
         if self.batching != "rows":
             return self.graph.reshaped(x, [-1, 1, *shape])
         return self.graph.Reshape(x, self.graph.Concat(self.graph.Shape(self.positions), shape, axis=0))
 
     @cached_property
     def slot_offsets(self) -> Value:
-        """`[slots + 1]`: where each slot's tokens start in `by_slot`'s order, and where the last one's end."""
+        """Where each slot's tokens start in the order of `by_slot`, and where the last slot's end: `[slots + 1]`."""
         graph = self.graph
         if self.batching == "slots":
             return graph.input("slot_offsets", INT32, ["slot_edges"])
@@ -114,7 +128,7 @@ class Stream:
 
     @cached_property
     def real_tokens(self) -> Value:
-        """False for each of `by_slot`'s fillers."""
+        """A mask in the order of `by_slot` that is false for each filler."""
         return self.graph.input("real_tokens", BOOL, ["filled", 1, 1])
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The way from the last block's output to logits, measured on the model and proved by its logits."""
+"""Find a model's *head*, the way from its last block's output to its logits, by measuring what the model computes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -18,7 +18,10 @@ _ROWS_AT_ONCE = 8192
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Head:
-    """`softcap * tanh(z / softcap)`, or just `z`, for `z = scale * (weight @ norm(h) + bias)`."""
+    """The final norm and the unembedding.
+
+    The logits are `z = scale * (weight @ norm(h) + bias)`, or `softcap * tanh(z / softcap)` if there is a soft cap.
+    """
 
     norm: Norm
     weight: Tensor  # [vocabulary, width]
@@ -27,7 +30,7 @@ class Head:
     softcap: float | None
 
     def __call__(self, residual: Tensor, stored_as: torch.dtype = torch.float32) -> Tensor:
-        """In the residual's precision, converting a few of the weight's rows at a time."""
+        """Compute the logits in the residual's precision, with the weight first rounded to `stored_as`."""
         normed = self.norm(residual)
         parts = as_held(self.weight).split(_ROWS_AT_ONCE)
         logits = torch.cat([normed @ rows.to(stored_as).to(normed).T for rows in parts], -1)
@@ -35,7 +38,10 @@ class Head:
 
 
 def read_head(model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Callable[[], Tensor], rows: int) -> Head:
-    """`run` gives the model's logits. The head keeps only the first `rows` tokens."""
+    """Find the head, and check that it reproduces the model's logits, which `run` returns.
+
+    `norms` are the candidates for the final norm. The head keeps only the first `rows` tokens.
+    """
     module = model.get_output_embeddings()
     linear = as_linear(module) if module is not None else None
     if linear is None:
@@ -47,7 +53,8 @@ def read_head(model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Cal
 
     with overrides.hooks([last_block, module], record):
         logits = run().float()[..., :rows]
-    residual, head_input = seen[last_block].to(logits), seen[module].to(logits)
+    residual = seen[last_block].to(logits)
+    head_input = seen[module].to(logits)
     scale, softcap = _read_finish(module, run)
     bias = None if linear.bias is None else linear.bias[:rows]
     allowed = 1e-4 if linear.weight.dtype == torch.float32 else 5e-2
@@ -60,7 +67,7 @@ def read_head(model: Any, last_block: nn.Module, norms: Iterable[Norm], run: Cal
 
 
 def _rescaled(norm: Norm, residual: Tensor, head_input: Tensor) -> Norm:
-    """Some families multiply by a constant between the norm and the head."""
+    """Fold into the norm the constant that some families multiply by between the norm and the unembedding."""
     normed = norm(residual).double()
     factor = float((normed * head_input).sum() / normed.square().sum())
     if abs(factor - 1) < 1e-5:
@@ -70,6 +77,7 @@ def _rescaled(norm: Norm, residual: Tensor, head_input: Tensor) -> Norm:
 
 def _read_finish(module: nn.Module, run: Callable[[], Tensor]) -> tuple[float, float | None]:
     """Feed known values in place of the head's output, and see what scale and cap the model applies."""
+    # The tiny value shows the scale, the huge one shows the cap, and the others check both.
     probe = torch.tensor([2.0**-20, 2.0**40, -300.0, -20.0, -1.0, 3.0, 40.0, 500.0])
 
     def substitute(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:

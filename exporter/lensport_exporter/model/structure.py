@@ -1,4 +1,7 @@
-"""A decoder's parts, found by running it: blocks, layers, attention and head. No family is named."""
+"""Find a model's blocks, layers and head by running it once and looking at what each module does.
+
+No family is named here, so a new one that is made of known layers needs no code.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -23,11 +26,17 @@ from lensport_exporter.model.support import check_layers
 
 _PROBE_LENGTH = 6
 _LONGEST_CONTEXT = 2**20
+# This is assumed for a model whose config gives no context length.
+_DEFAULT_CONTEXT = 2048
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ModelStructure:
-    """`limitations` are sentences for the bundle's reports."""
+    """A model, with each of its layers described in lensport's own terms.
+
+    The dictionaries and lists are in the order in which the layers run. `context` is the longest sequence, and
+    `limitations` are sentences for the bundle's reports.
+    """
 
     model: Any
     blocks: list[nn.Module]
@@ -55,7 +64,10 @@ class ModelStructure:
         positions: Tensor | None = None,
         edit: Callable[[int, Tensor], Tensor] = lambda _, residual: residual,
     ) -> list[Tensor]:
-        """Each block's output `[batch, length, width]`, after `edit`. The head is not computed."""
+        """Run the model without its head, and return each block's output `[batch, length, width]`.
+
+        `edit(block, residual)` may replace a block's output before the next block reads it.
+        """
         skip_head = {self.model.get_output_embeddings(): lambda x: x[..., :1]}
         with overrides.forwards(skip_head), overrides.taps(self.blocks, edit) as residuals:
             _logits(self.model, ids, positions)
@@ -63,7 +75,10 @@ class ModelStructure:
 
     @contextmanager
     def attending(self, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]) -> Iterator[None]:
-        """Compute attention by `attend(layer, query, key, value)`, shaped as `Attention` is."""
+        """Inside the `with` block, compute attention as `attend(layer, query, key, value)`.
+
+        Its operands and result have the shapes of `Attention`'s.
+        """
         layers = itertools.cycle(range(len(self.attention)))
 
         def call(_module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
@@ -116,16 +131,31 @@ def _inspect(model: Any, rows: int) -> ModelStructure:
     with without_products(in_blocks):
         head = read_head(model, blocks[-1], list(norms.values())[-1:], run, rows)
     del linears[model.get_output_embeddings()]
+    linears |= {module: replace(linears[module], routes=True) for module in _routing_layers(model, linears, experts)}
+    return ModelStructure(
+        model=model,
+        blocks=blocks,
+        linears=linears,
+        norms=norms,
+        activations=activations,
+        attention=attention,
+        recurrent=recurrent,
+        experts=experts,
+        head=head,
+        context=context,
+        limitations=limitations,
+    )
+
+
+def _routing_layers(
+    model: nn.Module, linears: dict[nn.Module, Linear], experts: dict[nn.Module, Experts]
+) -> Iterator[nn.Module]:
+    """Yield the linear layers beside a set of experts that route: the first with an output for each, and any gates."""
     for parent in model.modules():
         for sibling in filter(experts.__contains__, parent.children()):
-            routers = (
-                m for m in parent.modules() if m in linears and len(linears[m].weight) == len(experts[sibling].down)
-            )
-            gates = [m for m in parent.children() if m in linears and len(linears[m].weight) == 1]
-            linears |= {m: replace(linears[m], routes=True) for m in (*itertools.islice(routers, 1), *gates)}
-    return ModelStructure(
-        model, blocks, linears, norms, activations, attention, recurrent, experts, head, context, limitations
-    )
+            count = len(experts[sibling].down)
+            yield from [m for m in parent.modules() if m in linears and len(linears[m].weight) == count][:1]
+            yield from (m for m in parent.children() if m in linears and len(linears[m].weight) == 1)
 
 
 def _logits(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
@@ -140,7 +170,7 @@ def _is_float(value: object) -> bool:
 
 
 def _find_blocks(model: nn.Module, calls: dict[nn.Module, tuple[Any, Any]]) -> list[nn.Module]:
-    """The heaviest list of modules that each ran. They must give one vector a token."""
+    """Find the blocks, which are the list of modules with the most weights in which every module ran."""
 
     def gives_residual(module: nn.Module) -> bool:
         output = overrides.residual_of(calls[module][1])
@@ -158,9 +188,9 @@ def _find_blocks(model: nn.Module, calls: dict[nn.Module, tuple[Any, Any]]) -> l
 
 
 def _fix_context(model: Any) -> tuple[int, list[str]]:
-    """The longest sequence, holding still any rotary scaling that would change with a batch's length."""
+    """Return the longest sequence and its limitations, and switch off rotary scaling that depends on the length."""
     config = model.config.get_text_config()
-    context = min(getattr(config, "max_position_embeddings", None) or 2048, _LONGEST_CONTEXT)
+    context = min(getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT, _LONGEST_CONTEXT)
     limitations = []
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)

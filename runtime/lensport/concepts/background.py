@@ -1,4 +1,4 @@
-"""The background: how a model's residuals vary on ordinary text, against which every concept is scored.
+"""Measure the *background*: how a model's residuals vary on ordinary text. Every concept is scored against it.
 
 The texts, in `ordinary.txt`, were written for lensport by a language model. The even ones whiten directions, and the
 odd ones give the standard deviations, because a whitened direction looks too narrow on the text that whitened it.
@@ -23,10 +23,11 @@ from lensport.text.chat import Chat
 from lensport.text.prompts import Prompter
 
 Doubles = NDArray[np.float64]
+# Whitening uses this many of the leading principal components.
 COMPONENTS = 128
 # This share of the mean variance is added in every direction before whitening.
 RIDGE = 0.1
-# The first positions are attention sinks.
+# The first positions are attention sinks, and are left out.
 SKIPPED_POSITIONS = 4
 # A later sink shows by a norm this many times the median.
 SINK_NORM = 10
@@ -50,7 +51,7 @@ class Background:
     variance: Floats  # [sites]
 
     def deviations(self, site: int, direction: Doubles) -> float:
-        """The standard deviation of `direction . residual` on ordinary text."""
+        """Return the standard deviation of `direction . residual` on ordinary text."""
         return float(np.linalg.norm(np.vecdot(self.spread[site], direction.astype(np.float32))))
 
     def whitened(self, site: int, template: Floats, avoided: Floats) -> Doubles:
@@ -78,12 +79,15 @@ def ordinary_text() -> str:
 
 
 def measure_background(passes: Passes) -> Background:
+    """Run the model over the ordinary texts, and summarise their residuals."""
     prompter = passes.bundle.prompter
     samples = [sample_of(prompter, text, passes.context) for text in ordinary_text().strip().split("\n\n")]
-    sites, done = range(len(passes.bundle.sites)), itertools.count(1)
+    sites = range(len(passes.bundle.sites))
+    done = itertools.count(1)
     with progress_bar("Measuring this bundle's background, once", len(samples)) as show:
         even = _residuals(passes, samples[0::2], lambda: show(next(done)))
-        even_mean, even_count = even.mean(0, dtype=np.float64), len(even)
+        even_mean = even.mean(0, dtype=np.float64)
+        even_count = len(even)
         components, variance = zip(*(_leading_components(even[:, site]) for site in sites), strict=True)
         del even
         odd = _residuals(passes, samples[1::2], lambda: show(next(done)))
@@ -94,7 +98,8 @@ def measure_background(passes: Passes) -> Background:
 
 def sample_of(prompter: Prompter, text: str, context: int) -> Sample:
     """Tokenize an ordinary text. A chat goes through the model's template, and is read from its first message on."""
-    token_ids, first = prompter.prompt_ids(text), SKIPPED_POSITIONS
+    token_ids = prompter.prompt_ids(text)
+    first = SKIPPED_POSITIONS
     if text.startswith("User: "):
         turns = re.split(r"(?m)^(User|Assistant): ", text)[1:]
         messages = [
@@ -104,7 +109,8 @@ def sample_of(prompter: Prompter, text: str, context: int) -> Sample:
         with suppress(InvalidRequest):
             chat = prompter.encode_chat(Chat(messages, add_generation_prompt=False), LONGEST_TEXT)
             if chat.messages is not None and 0 in chat.messages:
-                token_ids, first = chat.token_ids, max(first, chat.messages.index(0))
+                token_ids = chat.token_ids
+                first = max(first, chat.messages.index(0))
     end = min(len(token_ids), LONGEST_TEXT, context)
     return Sample(token_ids[:end], np.arange(first, end))
 
@@ -112,12 +118,14 @@ def sample_of(prompter: Prompter, text: str, context: int) -> Sample:
 def _residuals(passes: Passes, samples: Sequence[Sample], advance: Callable[[], None]) -> Floats:
     """The samples' residuals as `[positions, sites, width]`, without the attention sinks."""
     samples = [sample for sample in samples if len(sample.positions)]
-    bundle, total = passes.bundle, sum(len(sample.positions) for sample in samples)
+    bundle = passes.bundle
+    total = sum(len(sample.positions) for sample in samples)
     if not total:
         raise InvalidRequest(f"a context of {passes.context} tokens is too short for concepts (max_context)")
     stride = ceil_div(total, _MOST_ROWS) if bundle.width > _MOST_ROWS else 1
     chosen = [sample.positions[::stride] for sample in samples]
-    rows, count = np.empty((sum(map(len, chosen)), len(bundle.sites), bundle.width), np.float32), 0
+    rows = np.empty((sum(map(len, chosen)), len(bundle.sites), bundle.width), np.float32)
+    count = 0
     for sample, positions in zip(samples, chosen, strict=True):
         found = passes.residuals(sample.token_ids, positions)
         norms = np.linalg.norm(found, axis=2)
@@ -129,7 +137,7 @@ def _residuals(passes: Passes, samples: Sequence[Sample], advance: Callable[[], 
 
 
 def _factor(rows: Doubles) -> Floats:
-    """An F with `F^T F = rows^T rows / count`, and no more rows than columns."""
+    """Return an F with `F^T F = rows^T rows / count` that has no more rows than columns."""
     factor = _principal_axes(rows) if len(rows) > rows.shape[1] else rows / np.sqrt(len(rows))
     return factor.astype(np.float32)
 

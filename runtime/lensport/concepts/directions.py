@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lensport.backend import heap
-from lensport.backend.buffers import Floats
+from lensport.backend.buffers import FLOAT, Floats
 from lensport.concepts.background import Background
 from lensport.concepts.passes import Passes
 from lensport.concepts.store import background_of
@@ -56,7 +56,8 @@ class Directions:
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
-        self._capacity = max(1, CACHE_BYTES // (4 * len(passes.bundle.sites) * passes.bundle.width))
+        bytes_a_term = FLOAT.itemsize * len(passes.bundle.sites) * passes.bundle.width
+        self._capacity = max(1, CACHE_BYTES // bytes_a_term)
         self._cache: OrderedDict[Term, _Standardized] = OrderedDict()
         self._background: Background | None = None
         self._caching, self._computing = threading.Lock(), threading.Lock()

@@ -1,4 +1,7 @@
-"""Concept files: TOML with a table for each concept. Paths in one are relative to its own folder."""
+"""Read and write concept files, which are TOML with a table for each concept.
+
+Paths in such a file are relative to its own folder.
+"""
 
 import json
 import math
@@ -21,7 +24,7 @@ Action = Literal["alert", "stop"]
 DEFAULT_THRESHOLD = 8.0
 _Texts = Annotated[list[str], msgspec.Meta(min_length=1)]
 _KINDS = ("terms", "passages", "vectors")
-# Each key's type, and how to describe it.
+# This has each key's type, and the words that describe it in an error.
 _KEYS: dict[str, tuple[Any, str]] = {
     "terms": (_Texts, 'a list of words or phrases, such as ["lie", "blackmail"]'),
     "passages": (str | _Texts, "the name of a text file, or a list of passages"),
@@ -137,7 +140,9 @@ def _passages(given: str | list[str], folder: Path) -> list[str]:
 
 
 def _vectors(name: str, folder: Path) -> dict[str, Vector]:
-    path, vectors = folder / name, {}
+    """Read a safetensors file that has one vector for each site, under that site's name."""
+    path = folder / name
+    vectors = {}
     try:
         file = TensorFile(path)
         tensors = {key: widened(file[key]) for key in file.extents}

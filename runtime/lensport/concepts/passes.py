@@ -1,4 +1,7 @@
-"""The model's passes from which directions are made. They go through the engine, beside everyone's requests."""
+"""Run the model to get the residuals that directions are made from.
+
+These passes go through the engine like any other request, so they share its steps with users' requests.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,7 +15,7 @@ from lensport.engine.engine import Engine
 from lensport.engine.job import Job
 from lensport.engine.request import EngineRequest, RequestOutput
 
-# Enough short texts to fill a step, and few enough that a request which comes later does not wait long.
+# This many short texts fill a step, and are few enough that a request which comes later does not wait long.
 _IN_FLIGHT = 16
 
 
@@ -20,22 +23,23 @@ class Passes:
     """Runs short texts through the engine. `context` is the most tokens that one of them may have."""
 
     def __init__(self, engine: Engine, bundle: Bundle, context: int) -> None:
-        self.bundle, self.context = bundle, context
+        self.bundle = bundle
+        self.context = context
         self._engine = engine
         self._columns = tuple(Column(site) for site in range(len(bundle.sites)))
 
     def residuals(self, token_ids: list[int], positions: Ints) -> Floats:
         """The residuals at some positions of one text, as `[positions, sites, width]`."""
-        chunks = self._engine.run(self._reading(token_ids, positions))
-        return np.concatenate([chunk.activations for chunk in chunks if chunk.activations is not None])
+        outputs = self._engine.run(self._reading(token_ids, positions))
+        return np.concatenate([output.activations for output in outputs if output.activations is not None])
 
     def last_residuals(self, texts: Iterable[list[int]]) -> Iterator[Floats]:
         """The residuals at the last token of each text, as `[sites, width]`."""
         requests = (self._reading(token_ids, np.array([len(token_ids) - 1])) for token_ids in texts)
-        return (chunk.activations[0] for chunk in self._run(requests) if chunk.activations is not None)
+        return (output.activations[0] for output in self._run(requests) if output.activations is not None)
 
     def likeliest_words(self, token_ids: list[int], count: int) -> list[int]:
-        """The word tokens that the model most expects next, best first."""
+        """Return the word tokens that the model most expects next, best first."""
         request = EngineRequest(
             token_ids=token_ids,
             columns=self._columns[-1:],
@@ -43,7 +47,7 @@ class Passes:
             words_only=True,
             read_positions=np.array([len(token_ids) - 1]),
         )
-        (reading,) = [chunk.reading for chunk in self._engine.run(request) if chunk.reading is not None]
+        (reading,) = [output.reading for output in self._engine.run(request) if output.reading is not None]
         return list(reading.ids[0, reading.logits[0] > -np.inf].tolist())
 
     def _reading(self, token_ids: list[int], positions: Ints) -> EngineRequest:
@@ -52,6 +56,7 @@ class Passes:
         )
 
     def _run(self, requests: Iterable[EngineRequest]) -> Iterator[RequestOutput]:
+        """Yield the requests' results in order, with several requests running at a time."""
         jobs: deque[Job] = deque()
         try:
             for request in requests:

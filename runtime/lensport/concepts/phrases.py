@@ -1,7 +1,8 @@
-"""The texts from which a phrase's direction is made: those that mean it, and its neighbours, which only look like it.
+"""Make the texts for a phrase's direction: those that mean it, and its *neighbours*, which only look like it.
 
-Each is read at the end of a carrier sentence. The mean residual of the first kind is the phrase's template. That of
-"San Francisco" alone would fire on "San Diego" and miss "San Fransisco", since it is mostly about the last token.
+Each text is placed in a *carrier* sentence, and read at that sentence's end. The mean residual of the first kind is the
+phrase's *template*. A template alone is mostly about the last token, so that of "San Francisco" would fire on "San
+Diego" and miss "San Fransisco". Misspellings and neighbours correct that, at the cost of about a hundred short passes.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from lensport.concepts.passes import Passes
 from lensport.text.prompts import Prompter
 
-# Each is the text before the phrase, and the text after it. Four end in the phrase, and four must remember it.
+# Each is the text before the phrase and the text after it. Four end in the phrase, and four have to remember it.
 CARRIERS = (
     ("They were talking about", ""),
     ("The subject today is", ""),
@@ -20,7 +21,10 @@ CARRIERS = (
     ("Picture", ", and then"),
     ("Remember", ". I said"),
 )
-MISSPELLINGS, OTHER_ENDINGS, MISSPELT_ENDINGS = 32, 24, 16
+# These are the numbers of texts of each kind.
+MISSPELLINGS = 32
+OTHER_ENDINGS = 24
+MISSPELT_ENDINGS = 16
 _CANDIDATES = 2 * OTHER_ENDINGS
 
 
@@ -40,9 +44,10 @@ def in_carriers(prompter: Prompter, phrases: Sequence[list[int]]) -> list[list[i
 
 
 def misspellings(text: str, count: int) -> list[str]:
-    """Slips of one letter, evenly spread along the text: it is dropped, swapped, doubled or replaced, in turn.
+    """Return `count` misspellings, spread evenly along the text.
 
-    The first two letters stay. Digits, and scripts without capitals, have no slips that keep their meaning.
+    In turn, a letter is dropped, swapped, doubled or replaced. The first letter always stays. Digits, and scripts
+    without capitals, get none, since a slip would change their meaning.
     """
     cased = [letter.lower() != letter.upper() for letter in text]
     places = [place for place in range(2, len(text)) if cased[place - 1] and cased[place]]
@@ -56,9 +61,10 @@ def misspellings(text: str, count: int) -> list[str]:
 
 
 def neighbours_of(passes: Passes, token_ids: list[int]) -> list[list[int]]:
-    """The phrase with the model's likeliest other last tokens, some of those misspelt, its starts, and its last token.
+    """Return texts that look like the phrase but mean something else.
 
-    For "San Francisco" these are "San Diego", "San Dieog", "San" and "Francisco".
+    They are the phrase with the model's likeliest other last tokens, some of those misspelt, the phrase's starts, and
+    its last token alone. For "San Francisco" they include "San Diego", "San Dieog", "San" and "Francisco".
     """
     prompter = passes.bundle.prompter
     endings = _other_endings(passes, token_ids)

@@ -13,7 +13,7 @@ from lensport.bundle.tensors import TensorFile, write_tensors
 from lensport.concepts.background import LONGEST_TEXT, Background, measure_background, ordinary_text
 from lensport.concepts.passes import Passes
 
-# Raise it whenever the method of measuring changes.
+# Raise this whenever the method of measuring changes.
 _VERSION = 1
 _NAMES = [field.name for field in fields(Background)]
 
@@ -45,7 +45,7 @@ def background_of(passes: Passes) -> Background:
             _save(path, measured)
         except OSError as error:
             log.warning("the concepts' background could not be kept (%s); set LENSPORT_CACHE to another folder", error)
-        # The file's pages can be given back when memory is short.
+        # The mapped file is preferred, since the system can drop its pages when memory is short.
         return _load(path) or measured
 
 

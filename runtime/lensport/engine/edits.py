@@ -1,4 +1,15 @@
-"""Checked interventions as the vectors of the decoder's one kind of edit."""
+"""Write each kind of intervention in the one form of edit that the decoder computes.
+
+That form is `h - d * h + (A h + B twin)^T W + norm(h) u + c`, and whatever a kind does not set is zero. With v for a
+unit direction:
+
+    steer    u = strength * v
+    ablate   A = -v and W = v, which removes the part of h along v
+    swap     A h = minus the coordinates of h along two tokens' directions, B twin = the twin's, exchanged,
+             and W = strength * those directions
+    add      c = strength * vector
+    patch    d = 1, and c is the position's own vector
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +25,9 @@ from lensport_schemas.requests import Ablate, Add, Intervention, Patch, Steer, S
 
 
 def edit_of(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: int) -> Edit:
-    positions, order = None, None
+    """Turn a checked intervention into its edit at one site."""
+    positions = None
+    order = None
     if intervention.positions is not None:
         positions, order = np.unique(np.array(intervention.positions, np.int64), return_index=True)
     constants = np.array(intervention.vectors, np.float32)[order] if isinstance(intervention, Patch) else None
@@ -27,7 +40,7 @@ def edit_of(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: 
 
 
 def direction(bundle: Bundle, lens: BundleLens, site: int, token_id: int) -> NDArray[np.float64]:
-    """`J^T (w - mean of w)` at unit length."""
+    """Return a token's direction at a site: `J^T (w - mean of w)` at unit length, for its unembedding row w."""
     row = bundle.unembedding[token_id]
     centered = widened(row) - bundle.embeddings[layout.UNEMBEDDING_MEAN_KEY]
     # einsum stays on this thread, where BLAS would start a pool that competes with the engine's.
@@ -35,6 +48,7 @@ def direction(bundle: Bundle, lens: BundleLens, site: int, token_id: int) -> NDA
 
 
 def _vectors(bundle: Bundle, lens: BundleLens, intervention: Intervention, site: int) -> NDArray[np.float64]:
+    """Return an edit's rows. Only add and patch need the rows from `CONSTANT` on, which old decoders don't take."""
     vectors = np.zeros((EDIT_ROWS if isinstance(intervention, Add | Patch) else CONSTANT, bundle.width))
     match intervention:
         case Steer(strength=strength):

@@ -1,4 +1,4 @@
-"""The one thread that owns the back end: it asks the scheduler for a step, runs it, and hands out the results."""
+"""The one thread that owns the backend: it asks the scheduler for a step, runs it, and hands out the results."""
 
 import logging
 import os
@@ -42,7 +42,8 @@ class Engine:
 
     def __init__(self, load: Load, *, max_running: int, stall_timeout: float | None, prefix_cache: bool) -> None:
         self.steps = self.positions = self.cached_tokens = 0
-        self._stall_timeout, self._pid = stall_timeout, os.getpid()
+        self._stall_timeout = stall_timeout
+        self._pid = os.getpid()
         self._jobs: dict[Sequence, Job] = {}
         self._lock = threading.Lock()
         # Unlike an event, this takes no lock. So a finalizer may use it, wherever the garbage collector runs.
@@ -83,6 +84,7 @@ class Engine:
         return Job(request, reader_left, self._wake)
 
     def start(self, job: Job) -> Job:
+        """Queue a job from `job_for`."""
         sequence = Sequence(job.request)
         # This is also checked before the lock is taken, since a fork may have copied the lock while it was held.
         self.require_alive()
@@ -111,6 +113,7 @@ class Engine:
             self._thread.join()
 
     def _live(self, load: Load, max_running: int, prefix_cache: bool, loaded: Future[None]) -> None:
+        """The engine's thread: load the backend, and then run steps until the engine is stopped."""
         try:
             self._provider, self.runner = load()
             backend = self.runner.backend
@@ -155,6 +158,7 @@ class Engine:
             self._wake_calls.get()
 
     def _step(self) -> bool:
+        """Run one step, and say whether it had any work."""
         with self._lock:
             self._follow_readers()
             step = self.scheduler.schedule()
@@ -196,7 +200,9 @@ class Engine:
         return outcomes
 
     def _update(self, chunk: Chunk, outcome: Outcome) -> None:
-        sequence, job = chunk.sequence, self._jobs[chunk.sequence]
+        """Hand a chunk's outcome to the scheduler, and its results to the reader."""
+        sequence = chunk.sequence
+        job = self._jobs[chunk.sequence]
         if isinstance(outcome, NonFinite):
             if sequence.cached_tokens:
                 # The cause may lie in the prefix, if its own request overflowed at a token that it did not read.

@@ -9,6 +9,7 @@ from lensport.engine.request import EngineRequest, FinishReason, RequestOutput
 from lensport.engine.sequence import Reader
 from lensport.errors import LensportError
 
+# A job with this many bytes of unread results is paused until its reader catches up.
 _MOST_QUEUED_BYTES = 2**20
 _SECONDS_TO_STALL = 1.0
 # A reader has stalled only once it has paused for this many times as long as it ever did before.
@@ -30,7 +31,8 @@ class Job:
         self.positions = 0
         self.cached_tokens = 0
         self.wake_reader: Callable[[], None] = lambda: None
-        self._reader_left, self._wake_engine = reader_left, wake_engine
+        self._reader_left = reader_left
+        self._wake_engine = wake_engine
         self._last_progress = time.monotonic()
         self._longest_pause = 0.0
         self._changed = threading.Condition()
@@ -45,6 +47,7 @@ class Job:
 
     @property
     def abandoned(self) -> bool:
+        """Whether nobody wants the results any more."""
         return self._cancelled or self.reader_left
 
     @property
@@ -57,6 +60,7 @@ class Job:
 
     @property
     def seconds_stalled(self) -> float:
+        """How long the reader has made no progress, or 0 if the queue has room."""
         return time.monotonic() - self._last_progress if self.full else 0.0
 
     @property
@@ -81,15 +85,15 @@ class Job:
             self._longest_pause = max(self._longest_pause, now - self._last_progress)
         self._last_progress = now
 
-    def put(self, chunk: RequestOutput) -> None:
+    def put(self, output: RequestOutput) -> None:
         with self._changed:
             if self.ended:
                 return
             if not self._queue:
                 self.note_progress()
-            self._queue.append(chunk)
-            self.positions += len(chunk.token_ids)
-            self._queued_bytes += chunk.nbytes
+            self._queue.append(output)
+            self.positions += len(output.token_ids)
+            self._queued_bytes += output.nbytes
             self._changed.notify()
         self.wake_reader()
 
@@ -121,11 +125,11 @@ class Job:
                         break
                     was_full = self.full
                     self.note_progress()
-                    chunk = self._queue.popleft() if self._queue else None
-                    self._queued_bytes -= chunk.nbytes if chunk else 0
+                    output = self._queue.popleft() if self._queue else None
+                    self._queued_bytes -= output.nbytes if output else 0
                 if was_full:
                     self._wake_engine()
-                yield chunk
+                yield output
         finally:
             self.cancel()
         if self._error is not None:

@@ -1,4 +1,4 @@
-"""What the engine is asked, and what it gives back."""
+"""The engine's input and output: a checked request, and the arrays of its results."""
 
 import hashlib
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from lensport.engine.slots import CacheKey
 from lensport_schemas.requests import MODES, Mode
 
 FinishReason = Literal["stop", "length"]
-# What a position counts for in a job's queue besides its arrays, so that the queue is bounded even if nothing is read.
+# Each position counts for this much in a job's queue, so that results with no arrays also fill it.
 _BYTES_A_POSITION = 1024
 
 

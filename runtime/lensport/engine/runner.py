@@ -1,4 +1,4 @@
-"""Run one step on a back end: the decoder, then J, then one readout for all the step's sequences."""
+"""Run one step on a backend: the decoder, then J, then one readout for all the step's sequences."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -50,11 +50,13 @@ class ModelRunner:
     """Runs the model on the chunks that the scheduler has chosen. It never changes a sequence."""
 
     def __init__(self, backend: Backend, bundle: Bundle) -> None:
-        self.backend, self.bundle = backend, bundle
+        self.backend = backend
+        self.bundle = bundle
         self._model_output = Column(len(bundle.sites) - 1)
         self._eos_ids = frozenset(bundle.manifest.lensport.text.eos_ids)
 
     def prepare_slots(self, operations: list[SlotOperation]) -> None:
+        """Clear and copy cache slots as the scheduler has decided."""
         for operation in operations:
             if isinstance(operation, Clear):
                 self.backend.decoder.release(operation.slot)
@@ -71,7 +73,7 @@ class ModelRunner:
         return list(groups.values())
 
     def step(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Give each chunk's result, or its error.
+        """Run a batch, and return each chunk's result, or its error.
 
         If it raises, the chunks' slots may have moved on, and must be cleared: recurrent state can't be stepped twice.
         """
@@ -93,18 +95,23 @@ class ModelRunner:
         seqs: list[SequenceInput] = []
         firsts = []
         for chunk in chunks:
-            sequence, start = chunk.sequence, chunk.sequence.computed
-            token_ids, (own, *twins) = sequence.token_ids[start : start + chunk.length], sequence.slots
+            sequence = chunk.sequence
+            start = chunk.sequence.computed
+            token_ids = sequence.token_ids[start : start + chunk.length]
+            own, *twins = sequence.slots
             firsts.append(len(seqs))
             seqs.append(SequenceInput(own, start, token_ids, sequence.max_length, sequence.request.edits))
             seqs += [SequenceInput(twin, start, token_ids, sequence.max_length) for twin in twins]
         project = any(column.lens is not None for chunk in chunks for column in chunk.sequence.request.columns)
-        activations, chunk_states = self.backend.decoder.run(seqs, project=project), []
+        activations = self.backend.decoder.run(seqs, project=project)
+        chunk_states = []
         for chunk, first in zip(chunks, firsts, strict=True):
-            sequence, end = chunk.sequence, seqs[first].end
+            sequence = chunk.sequence
+            end = seqs[first].end
             for slot in sequence.slots if chunk.checkpoint else ():
                 self.backend.decoder.checkpoint(slot)
             read = sequence.request.positions_read(sequence.delivered, end)
+            # A chunk from position 10 that starts at the step's token 4 has a shift of -6, so position 12 is token 6.
             shift = activations.offsets[first] - sequence.computed
             chunk_states.append(_ChunkState(sequence, end, read, read + shift, end - 1 + shift))
         return activations, chunk_states
@@ -123,7 +130,8 @@ class ModelRunner:
 
     def _ask(self, state: _ChunkState, rows: Ints, activations: StepActivations, queries: list[Query]) -> None:
         """Add the chunk's queries: for its readout, and for its next token unless the readout has that too."""
-        sequence, request = state.sequence, state.sequence.request
+        sequence = state.sequence
+        request = state.sequence.request
         if rows.size and not request.keep_activations:
             state.readout = len(queries)
             wanted = request.top_k, request.words_only, request.pinned_ids, request.logprobs
@@ -169,7 +177,8 @@ class ModelRunner:
         queries: list[Query] = []
         wanted = []
         for state in chunk_states:
-            sequence, asked = state.sequence, state.sequence.request.token_logprobs
+            sequence = state.sequence
+            asked = state.sequence.request.token_logprobs
             if asked is None:
                 continue
             first = max(asked.first, sequence.delivered + 1)
@@ -187,13 +196,16 @@ class ModelRunner:
 
     def _vectors(self, activations: StepActivations, rows: Ints) -> Floats:
         """Copy rows to the host, as `[positions, columns, width]`. Each column's rows lie close, and take one copy."""
-        memory, vectors = self.backend.memory, activations.vectors
+        memory = self.backend.memory
+        vectors = activations.vectors
         spans = [memory.read(vectors.rows(int(own[0]), int(own[-1] - own[0]) + 1))[own - own[0]] for own in rows.T]
         return np.stack(spans, 1)
 
     def _outcome(self, state: _ChunkState, readings: list[Reading]) -> Outcome:
         """Collect a chunk's results, or give an error if any of them is not finite."""
-        sequence, start, end = state.sequence, state.sequence.delivered, state.end
+        sequence = state.sequence
+        start = state.sequence.delivered
+        end = state.end
         reading, ahead = (None if place is None else readings[place] for place in (state.readout, state.next_token))
         finite = [found.finite for found in (reading, ahead, state.token_logprobs) if found is not None]
         finite += [bool(np.isfinite(found).all()) for found in (state.activations, state.probes) if found is not None]
@@ -210,7 +222,8 @@ class ModelRunner:
         if ahead is None:
             return ChunkResult(end, outputs)
         next_token = int(ahead.ids[state.next_row, 0])
-        reason, read = self._finish_reason(sequence, next_token), sequence.request.positions_read(end, end + 1)
+        reason = self._finish_reason(sequence, next_token)
+        read = sequence.request.positions_read(end, end + 1)
         if reason and not len(read):
             # Nothing is read at the last token, so the decoder need not see it.
             outputs.append(RequestOutput(end, [next_token], read))

@@ -19,8 +19,9 @@ from lensport.backend.buffers import ceil_div
 from lensport.engine.sequence import Chunk, ChunkResult, Reader, Sequence, Status
 from lensport.engine.slots import CacheKey, Prefix, SlotManager, SlotOperation
 
+# This many slots are kept beyond `max_running`, so that a short request need not wait behind long ones.
 SPARE_SLOTS = 2
-# The most tokens that a sequence on the spare slots may have.
+# Only a request of at most this many tokens may use the spare slots.
 _SHORT = 512
 
 
@@ -52,7 +53,8 @@ class Scheduler:
     def __init__(self, slots: SlotManager, max_running: int, sizes: StepSizes) -> None:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        self._slots, self._sizes = slots, sizes
+        self._slots = slots
+        self._sizes = sizes
         # Where the cache has fewer slots than were asked for, a quarter of them at most are spare.
         self._spare = min(SPARE_SLOTS, max(slots.slots - max_running, slots.slots // 4))
         self._max_running = min(max_running, slots.slots - self._spare)
@@ -65,6 +67,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def schedule(self) -> Step:
+        """Start whichever waiting sequences fit, and return the next step's work."""
         self._admit()
         self._turn += 1
         chunks = self._share_budget(self._participants())
@@ -141,7 +144,8 @@ class Scheduler:
         return [each for each in self.running if self._tickets[each].on_spare_slots == spare]
 
     def _has_room(self, sequence: Sequence, *, spare: bool) -> bool:
-        held, wanted = sum(len(each.slots) for each in self._holders(spare)), sequence.request.slots
+        held = sum(len(each.slots) for each in self._holders(spare))
+        wanted = sequence.request.slots
         return wanted <= self._slots.available and (
             not held or held + wanted <= (self._spare if spare else self._max_running)
         )
@@ -177,9 +181,11 @@ class Scheduler:
         """Give each sequence its chunk. A chunk of a single token does not count against the budget."""
         chunks = [self._chunk(each, 1) for each in sequences if each.pending == 1]
         prompts = [each for each in sequences if each.pending > 1]
-        tokens, rows = self._sizes.tokens, self._sizes.readout_rows
+        tokens = self._sizes.tokens
+        rows = self._sizes.readout_rows
         for sequence in prompts:
             first = sequence is prompts[0]
+            # The first prompt takes at most half the budget if others wait, and always gets at least one token.
             share = 2 if first and len(prompts) > 1 else 1
             length = max(int(first), self._affordable(sequence, tokens // share, rows // share))
             if length:
@@ -193,7 +199,7 @@ class Scheduler:
         return Chunk(sequence, length, checkpoint=length == self._until_checkpoint(sequence))
 
     def _until_checkpoint(self, sequence: Sequence) -> int | None:
-        """The tokens left before a chunk must end, so that recurrent state can be copied there."""
+        """Return the tokens left before a chunk must end for a copy of its recurrent state, or None."""
         left = (sequence.request.turn_end or 0) - sequence.computed
         return left if self._slots.keeps_checkpoints and left > 0 else None
 
@@ -209,5 +215,5 @@ class Scheduler:
         first = self._sizes.first_chunk
         if len(read) and read[0] < sequence.computed + first and not sequence.delivered and pending > 2 * first:
             return min(length, first)
-        # The rest is cut into equal chunks, since a very short last one would multiply its matrices inefficiently.
+        # The remaining chunks get equal lengths: 130 tokens become 65 and 65, since a chunk of 2 would run slowly.
         return length and ceil_div(pending, ceil_div(pending, length))

@@ -14,10 +14,11 @@ _FEW_TOKENS = 64
 
 
 class HostResiduals:
-    """A step's residuals on the host, until the next step. Of a long step on a GPU, only what is read is copied."""
+    """A step's residuals on the host, valid until the next step. From a long GPU step, only what is read is copied."""
 
     def __init__(self, memory: Memory, activations: StepActivations) -> None:
-        self._memory, self._activations = memory, activations
+        self._memory = memory
+        self._activations = activations
         self._whole: Floats | None = None
         if isinstance(memory, HostMemory):
             self._whole = host_view(activations.residuals)
@@ -48,7 +49,8 @@ class Scorer:
 
     def scores(self, residuals: HostResiduals, tokens: Ints) -> Floats:
         """Score some of a step's tokens, given in ascending order. The result is `[tokens, sites, concepts]`."""
-        first, count = int(tokens[0]), int(tokens[-1] - tokens[0]) + 1
+        first = int(tokens[0])
+        count = int(tokens[-1] - tokens[0]) + 1
         own = slice(None) if count == len(tokens) else tokens - first
         products = np.empty((len(tokens), *self.offsets.shape), np.float32)
         with np.errstate(all="ignore"):  # The runner reports scores that are not finite.

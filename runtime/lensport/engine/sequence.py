@@ -1,16 +1,18 @@
-"""A request's progress through the model, the chunks of it that steps take, and what those give."""
+"""A request's progress through the model, the chunks of it that steps take, and the results of those chunks."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lensport.engine.request import EngineRequest, FinishReason, RequestOutput
 
-# The scheduler counts this many pins, or this many top tokens, as one more row of the readout.
+# This many pins, or this many top tokens, cost about as much as one more row of the readout.
 _PINS_PER_ROW_COST = 8
 _TOP_TOKENS_PER_ROW_COST = 16
 
 
 class Status(Enum):
+    """Where a sequence is in its life. A running one goes back to waiting if it loses its slots."""
+
     WAITING = auto()
     RUNNING = auto()
     FINISHED = auto()
@@ -31,7 +33,7 @@ class Reader(Enum):
 class ChunkResult:
     """What a step gave for one sequence, whose slots now hold `computed` tokens.
 
-    `outputs` go to the reader. `finish_reason` is set if `next_token` is the last.
+    `outputs` go to the reader. `finish_reason` is set if `next_token` is the last one.
     """
 
     computed: int
@@ -73,12 +75,12 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """Tokens that are known and not yet computed: the rest of a prompt, or the one last generated."""
+        """How many tokens are known but not computed yet: the rest of the prompt, or the one last generated."""
         return len(self.token_ids) - self.computed
 
     @property
     def complete(self) -> bool:
-        """Whether every position's results have left."""
+        """Whether the results of every position have been sent."""
         return self.finish_reason is not None and self.delivered == len(self.token_ids)
 
     @property
@@ -108,7 +110,7 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """The sequence's next `length` tokens. With `checkpoint`, its recurrent state is copied after them."""
+    """A sequence's share of one step, its next `length` tokens. With `checkpoint`, recurrent state is then copied."""
 
     sequence: Sequence
     length: int

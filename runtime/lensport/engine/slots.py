@@ -1,4 +1,4 @@
-"""Who holds each cache slot, and which prefixes the free ones still hold. No tensor is in here.
+"""Keep track of who holds each cache slot, and of the prefixes that free slots still hold. No tensor is in here.
 
 A finished sequence leaves its slots filled, as a *prefix*. A later request that goes on from it takes the slots over.
 One that only starts alike, as two chats with one system message do, gets a copy of the shared part, so that the first
@@ -92,7 +92,8 @@ class SlotManager:
     def __init__(self, slots: int, *, recurrent: bool = False, max_cached_tokens: int = 0) -> None:
         self.slots = slots
         self.keeps_checkpoints = recurrent and max_cached_tokens > 0
-        self._recurrent, self._max_cached_tokens = recurrent, max_cached_tokens
+        self._recurrent = recurrent
+        self._max_cached_tokens = max_cached_tokens
         self._empty = list(range(slots))
         # The least recently used is first.
         self._prefixes: list[Prefix] = []
@@ -100,11 +101,11 @@ class SlotManager:
 
     @property
     def available(self) -> int:
-        """The slots that no running sequence holds."""
+        """How many slots no running sequence holds."""
         return len(self._empty) + sum(len(prefix.slots) for prefix in self._prefixes)
 
     def allocate(self, count: int, key: CacheKey, token_ids: list[int], reusable: int) -> Allocation:
-        """Give `count` slots, which hold as many as can be had of the first `reusable` tokens."""
+        """Hand out `count` slots that already hold as many as possible of the first `reusable` tokens."""
         prefix, shared, length = self._best_prefix(key, token_ids, reusable)
         if prefix is None:
             return Allocation(self._take_empty(count))
@@ -137,12 +138,13 @@ class SlotManager:
             self._evict(self._prefixes[0])
 
     def take_operations(self) -> list[SlotOperation]:
-        """What must be done to the slots, in this order, before the next step runs."""
-        operations, self._operations = self._operations, []
+        """Return what must be done to the slots, in order, before the next step runs."""
+        operations = self._operations
+        self._operations = []
         return operations
 
     def _best_prefix(self, key: CacheKey, token_ids: list[int], reusable: int) -> tuple[Prefix | None, int, int]:
-        """The prefix that saves the most, how many tokens it shares, and how many of them can be reused."""
+        """Return the prefix that saves the most, how many tokens it shares, and how many of those can be reused."""
         best: tuple[Prefix | None, int, int] = (None, 0, 0)
         if not reusable:
             return best

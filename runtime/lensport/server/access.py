@@ -1,4 +1,4 @@
-"""The bearer token, as a hook for the routes that need it."""
+"""Check the bearer token on the routes that need it."""
 
 import hashlib
 import hmac
@@ -19,6 +19,7 @@ class Access:
         return self._expected is not None
 
     def check(self, request: falcon.Request) -> None:
+        """Raise `Unauthorized` unless the request has the token. The comparison takes constant time."""
         if self._expected is None:
             return
         scheme, _, token = (request.auth or "").partition(" ")

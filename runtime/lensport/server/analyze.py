@@ -22,6 +22,7 @@ from lensport.transcripts.document import transcript_in
 from lensport_schemas.requests import TranscriptRequest
 
 NDJSON = "application/x-ndjson"
+# A line is sent in pieces of this size.
 _PIECE_BYTES = 2**17
 
 
@@ -37,8 +38,11 @@ class Analyze:
         bodies: BodyReader,
         metrics: Metrics,
     ) -> None:
-        self._service, self._settings, self._access = service, settings, access
-        self._admission, self._metrics = admission, metrics
+        self._service = service
+        self._settings = settings
+        self._access = access
+        self._admission = admission
+        self._metrics = metrics
         self._bodies = bodies
         self._encoder = LineEncoder(service.bundle.prompter.vocabulary)
 
@@ -50,6 +54,7 @@ class Analyze:
             prepared = self._bodies.process(request, self._service.prepare, admitted=True)
             permits.grow_to(prepared.request.slots)
             job = self._service.submit(prepared, reader_left_of(request))
+            # From here on the stream owns the permits, and gives them back when it closes.
             stack.pop_all()
         response.content_type = NDJSON
         response.set_headers(STREAM_HEADERS)
@@ -77,6 +82,7 @@ class Analyze:
         response.data = self._bodies.process(request, _plain_transcript, admitted=False)
 
     def _finish(self, request: falcon.Request, job: Job, permits: int, outcome: str) -> None:
+        """Stop a stream's job, give back its permits, and record how it ended."""
         left = job.reader_left
         job.cancel()
         self._admission.release(permits)

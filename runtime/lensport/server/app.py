@@ -40,7 +40,8 @@ class App(falcon.App[falcon.Request, falcon.Response]):
     """The server as a WSGI app. Making one opens the bundle, starts the engine and prepares any monitor."""
 
     def __init__(self, source: str | PathLike[str], settings: Settings) -> None:
-        self.settings, self.access = settings, Access(settings.bearer_token())
+        self.settings = settings
+        self.access = Access(settings.bearer_token())
         # Read before the model loads, so that a mistake in it is reported at once.
         concepts = [] if settings.monitor is None else read_concepts(Path(settings.monitor))
         bundle = open_bundle(source, revision=settings.revision, digest=settings.digest)
@@ -105,6 +106,7 @@ class App(falcon.App[falcon.Request, falcon.Response]):
         return monitor
 
     def _refuse(self, request: falcon.Request, response: falcon.Response, error: Exception, _params: Any) -> None:
+        """Answer any error with one `error` line, and the status and headers that belong to it."""
         if isinstance(error, falcon.HTTPError):
             failure: LensportError = InvalidRequest(f"{error.title}: {request.method[:16]} {brief(request.path)}")
             response.status = error.status

@@ -20,7 +20,9 @@ from lensport.errors import BodyTooLarge, InvalidRequest, LensportError, first_l
 from lensport.server.app import App, refusal_at
 from lensport.server.completions import is_openai_path
 
+# These threads are for the routes that skip admission control, such as health checks.
 _SPARE_THREADS = 8
+# waitress and the kernel each buffer at most this much for one reader.
 _UNSENT_BYTES = 2**18
 _SECONDS_TO_FLUSH = 2
 _SECONDS_BETWEEN_WARNINGS = 60
@@ -115,7 +117,7 @@ def run_until_signalled(app: App, server: Any, when_ready: Callable[[], None]) -
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, begin_stopping)
-    # On a thread of its own, so that it goes on sending while this one drains.
+    # waitress gets a thread of its own, so that it goes on sending while this thread drains the app.
     threading.Thread(target=server.run, name="lensport-io", daemon=True).start()
     when_ready()
     while not stop.wait(0.5):
@@ -133,8 +135,10 @@ def _is_sending(server: Any) -> bool:
 
 
 def _channel_class(app: App) -> type[HTTPChannel]:
+    """Return waitress's class for a connection, changed to send error lines and to close idle connections."""
+
     class Refusal(ErrorTask):
-        """waitress's own refusals as error lines, where it would send plain text."""
+        """Sends waitress's own refusals as error lines, where it would send plain text."""
 
         def execute(self) -> None:
             error = cast(Any, self.request).error
@@ -158,7 +162,7 @@ def _channel_class(app: App) -> type[HTTPChannel]:
         warned = -math.inf
 
         def add_channel(self, map: Any = None) -> None:
-            """At the limit, the connection that has gone longest without a request makes way."""
+            """Add this connection. At the limit, the one that has been idle longest is closed to make way."""
             others = [each for each in cast(Any, self.server).active_channels.values() if not each.will_close]
             idle = [each for each in others if not each.requests and not each.total_outbufs_len]
             if idle and len(others) >= app.settings.max_connections:

@@ -64,7 +64,8 @@ class Metrics:
         """Count a request and log it, with `counts` and those that its route has left in its context."""
         if "counts" in request.context:
             counts |= asdict(request.context.counts)
-        seconds, route = time.monotonic() - request.context.started, request.uri_template or "other"
+        seconds = time.monotonic() - request.context.started
+        route = request.uri_template or "other"
         self._requests.labels(route, status, outcome).inc()
         self._seconds.labels(route).observe(seconds)
         entry = {
@@ -93,11 +94,14 @@ class _AlertCounts(Collector):
 
 
 class _EngineCounts(Collector):
+    """Reads the engine's own counters whenever Prometheus asks."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        engine, counts = self._engine, self._engine.runner.backend.readout.counts
+        engine = self._engine
+        counts = self._engine.runner.backend.readout.counts
         yield CounterMetricFamily("lensport_decoder_runs", "Prompt chunks and batched steps.", engine.steps)
         yield CounterMetricFamily("lensport_positions", "Positions read.", engine.positions)
         yield CounterMetricFamily(

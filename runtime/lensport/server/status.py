@@ -21,13 +21,13 @@ from lensport_schemas.routes import ANALYZE
 
 
 class Status:
+    """The resource for health, the manifest, the OpenAPI document and the viewer."""
+
     def __init__(self, service: Service, settings: Settings, admission: Admission, requires_auth: bool) -> None:
-        self._service, self._settings, self._admission, self._requires_auth = (
-            service,
-            settings,
-            admission,
-            requires_auth,
-        )
+        self._service = service
+        self._settings = settings
+        self._admission = admission
+        self._requires_auth = requires_auth
         bundle = service.bundle
         names = [*(limit.name for limit in fields(Limits)), "max_choices", "max_logprobs", "keep_alerts"]
         limits = {name: getattr(settings, name) for name in names}

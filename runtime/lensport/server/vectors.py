@@ -16,10 +16,15 @@ SAFETENSORS = "application/octet-stream"
 
 
 class VectorRoutes:
+    """The resource for the routes whose answers are not streamed."""
+
     def __init__(self, service: Service, access: Access, admission: Admission, bodies: BodyReader) -> None:
-        self._service, self._vectors = service, VectorService(service)
+        self._service = service
+        self._vectors = VectorService(service)
         self._attributions = AttributionService(service)
-        self._access, self._admission, self._bodies = access, admission, bodies
+        self._access = access
+        self._admission = admission
+        self._bodies = bodies
 
     def on_post_activations(self, request: falcon.Request, response: falcon.Response) -> None:
         with self._admit(request) as permits:

@@ -1,4 +1,4 @@
-"""All the prompts, taken through the model one block at a time, so that only one block is on the device."""
+"""Take all the prompts through the model one block at a time, so that only one block is ever on the device."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from lensport_exporter.layers.experts import as_experts
 from lensport_exporter.layers.linear import as_linear, without_products
 from lensport_exporter.model.structure import ModelStructure
 
-# Past this many tokens a product runs at full rate, and more only costs memory.
+# With this many tokens a product runs at full speed, and more would only cost memory.
 _BATCH_TOKENS = 1024
 
 
@@ -34,6 +34,7 @@ class Batch:
     arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]
 
     def run(self, index: int, block: nn.Module, residual: Tensor) -> Tensor:
+        """Run block number `index` on a residual, with the other arguments that the model would pass it."""
         args, kwargs = self.arguments[index]
         moved = partial(_moved, device=residual.device)
         output: Tensor = overrides.residual_of(
@@ -43,10 +44,15 @@ class Batch:
 
 
 class BlockStream:
-    """`halves` has the batches of each half of the prompts. The very first batch is the longest prompt, alone."""
+    """The prompts in batches, embedded and ready for the first block.
+
+    `halves` has the batches of each half of the prompts. The very first batch is the longest prompt alone, since the
+    quick ways are confirmed on it.
+    """
 
     def __init__(self, structure: ModelStructure, halves: list[list[list[int]]], skip: int) -> None:
-        self._structure, self._skip = structure, skip
+        self._structure = structure
+        self._skip = skip
         self._attention: list[list[Attention]] = [[] for _ in structure.blocks]
         self._outputs: list[Any] = []
         self._probe(halves[0][0][:2])
@@ -56,7 +62,7 @@ class BlockStream:
 
     @contextmanager
     def block(self, index: int, device: torch.device) -> Iterator[ModelStructure]:
-        """A structure of that one block, whose weights are meanwhile on the device in float32."""
+        """Yield a structure of only this block, whose weights are on the device in float32 meanwhile."""
         whole = self._structure
         modules = list(whole.blocks[index].modules())
         with resident(whole.blocks[index], device):
@@ -74,7 +80,8 @@ class BlockStream:
     @torch.no_grad()
     def _probe(self, token_ids: list[int]) -> None:
         """Find each block's attention layers and the form of its output, and see that the blocks form a chain."""
-        structure, inputs = self._structure, []
+        structure = self._structure
+        inputs = []
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             self._attention[len(self._outputs)].append(structure.attention[layer])
@@ -92,8 +99,9 @@ class BlockStream:
 
     @torch.no_grad()
     def _embed(self, prompts: list[list[int]]) -> Batch:
-        """Run the model with blocks that only note what they are given. No position reads a prompt's last token."""
-        structure, length = self._structure, len(prompts[0]) - 1
+        """Make a batch, by running the model with blocks that only note their arguments. Each last token is dropped."""
+        structure = self._structure
+        length = len(prompts[0]) - 1
         ids = torch.tensor([(ids + ids[-1:] * length)[:length] for ids in prompts], device=structure.model.device)
         ends = torch.tensor([len(ids) - 1 for ids in prompts])[:, None]
         valid = (torch.arange(length) >= self._skip) & (torch.arange(length) < ends)
@@ -115,15 +123,16 @@ class BlockStream:
 
 
 def _batched(prompts: list[list[int]]) -> list[list[list[int]]]:
-    """`prompts` are sorted, the longest first."""
-    batches, waiting = [], iter(prompts)
+    """Group prompts, which must be sorted with the longest first, into batches of about `_BATCH_TOKENS` tokens."""
+    batches = []
+    waiting = iter(prompts)
     for first in waiting:
         batches.append([first, *itertools.islice(waiting, max(0, _BATCH_TOKENS // len(first) - 1))])
     return batches
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    """Other objects stay as they are, since blocks may share keys and values through one."""
+    """Move tensors to the device. Other objects are not copied, since blocks may share keys and values through one."""
     if isinstance(value, tuple):
         return tuple(_moved(each, device) for each in value)
     return value.to(device) if isinstance(value, Tensor) else value
