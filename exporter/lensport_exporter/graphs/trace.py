@@ -66,9 +66,17 @@ class Trace:
         return known
 
 
+@dataclass(frozen=True, slots=True)
+class _Original:
+    """A weight, and the tensor that stood in for it. Holding that tensor stops another from taking its address."""
+
+    weight: Tensor
+    stand_in: Tensor
+
+
 def trace(structure: ModelStructure) -> Trace:
     """Trace the model and simplify the graph, or say why the model can't be exported."""
-    originals: dict[int, Tensor] = {}
+    originals: dict[int, _Original] = {}
     try:
         model = _export(structure, originals)
     except Exception as error:  # The tracer fails in many ways, all of which mean the same to the user.
@@ -88,7 +96,9 @@ def trace(structure: ModelStructure) -> Trace:
         ):
             raise UnsupportedModel(f"its trace has a {node.op_type} node, which lensport does not carry over")
     tensors: dict[Value | None, Tensor] = {value: _tensor_of(value) for value in model.graph.initializers.values()}
-    tensors = {value: originals.get(tensor.data_ptr(), tensor) for value, tensor in tensors.items()}
+    for value, tensor in tensors.items():
+        if original := originals.get(tensor.data_ptr()):
+            tensors[value] = original.weight
     return Trace(list(model.graph.inputs), list(model.graph), tensors)
 
 
@@ -131,7 +141,7 @@ class _Blocks(nn.Module):
             return structure.residuals(token_ids, positions, site)[-1]
 
 
-def _export(structure: ModelStructure, originals: dict[int, Tensor]) -> onnx_ir.Model:
+def _export(structure: ModelStructure, originals: dict[int, _Original]) -> onnx_ir.Model:
     def run_far_apart() -> None:
         with without_products(structure.linears):
             structure.residuals(torch.arange(7)[None], torch.linspace(0, structure.context - 1, 7).long()[None])
@@ -170,7 +180,7 @@ def _to_onnx(module: nn.Module, example: tuple[Tensor, Tensor]) -> onnx_ir.Model
 
 @contextlib.contextmanager
 def _plain_parameters(
-    structure: ModelStructure, replaced: set[nn.Module], originals: dict[int, Tensor]
+    structure: ModelStructure, replaced: set[nn.Module], originals: dict[int, _Original]
 ) -> Iterator[None]:
     """Replace the `Widened` weights, which the tracer can't take, with plain ones.
 
@@ -184,7 +194,7 @@ def _plain_parameters(
                 if not isinstance(weight, Widened):
                     continue
                 plain = weight.held.float() if module in read else torch.zeros(()).expand(weight.shape)
-                originals[plain.data_ptr()] = plain if module in read else weight
+                originals[plain.data_ptr()] = _Original(plain if module in read else weight, plain)
                 stack.callback(setattr, module, name, weight)
                 setattr(module, name, nn.Parameter(plain, requires_grad=False))
         yield
