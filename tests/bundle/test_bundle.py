@@ -25,7 +25,7 @@ def refused(folder, *options):
 
 def test_any_damaged_truncated_or_missing_file_is_named(scratch_bundle):
     paths = [path for path in scratch_bundle.rglob("*") if path.is_file()]
-    assert len(paths) == 22
+    assert len(paths) == 23
     for path in paths:
         whole, middle = path.read_bytes(), path.stat().st_size // 2
         for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle]):

@@ -46,6 +46,6 @@ def placement(provider, path):
 
 def placements(provider):
     """Of every graph that CUDA may run."""
-    others = ("screen", "scores", "webgpu")
+    others = ("screen", "scores", "webgpu", "attribution")
     paths = [path for path in provider.bundle.folder.glob("*.onnx") if not path.name.startswith(others)]
     return {path.name: placement(provider, path) for path in paths if "float32" not in path.name}

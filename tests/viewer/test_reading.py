@@ -54,7 +54,7 @@ def test_a_pin_labels_its_ranks_names_its_best_cell_and_jumps_there(page, server
     best.click()
     expect(page.locator(f"#base-{position}-{site}")).to_be_in_viewport(ratio=0.9)
     expect(page.locator("#base [aria-selected] .rank")).to_have_text(f"·q#{lowest}")
-    expect(page.locator("#curves li")).to_have_text(f"·q#{lowest}")
+    expect(page.locator("#curves li")).to_have_text(f"·q#{lowest}Why?")
     for text in ("\u2039E6\u203a", "↵", "z", "y", "x"):
         pin(page, text)
         expect(page.locator("#pin-text")).to_have_value("")
