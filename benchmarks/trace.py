@@ -8,6 +8,7 @@ import argparse
 import time
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -76,7 +77,7 @@ def timed(clock, method, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle")
+    parser.add_argument("bundle", type=lambda text: Path(text).resolve())
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="For a busy machine: one thread, and no server.")
     options = parser.parse_args()
