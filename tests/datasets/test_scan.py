@@ -260,9 +260,9 @@ main()
     done = subprocess.run(
         [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 1 and "kept dying" in done.stderr and "records 10 to 19" in done.stderr
-    # Later batches may pass the deadly one while it is being sent again.
-    assert {row["record"] for row in rows_in(tmp_path)[1] if row["record"] < 20} == set(range(10))
+    assert done.returncode == 1 and "kept dying" in done.stderr
+    assert done.stderr.endswith("during the records 10 to 19\n")
+    assert {row["record"] for row in rows_in(tmp_path)[1]} == set(range(10))
 
 
 def test_a_released_scan_that_was_half_done_keeps_its_parts_and_reads_the_rest(tmp_path):

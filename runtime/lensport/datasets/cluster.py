@@ -1,9 +1,8 @@
 """Run a scan on Ray. Each worker keeps one engine, and only the driver reads the data and writes the results."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -21,11 +20,10 @@ T = TypeVar("T")
 # A batch is small enough to finish within seconds, so that little work is ever unsaved.
 _BATCH_RECORDS = 128
 _BATCH_CHARACTERS = 2**14
-# A second batch waits at each worker, so that none is idle between two.
+# A worker may start a second batch while its first waits to be saved after an earlier one.
 _BATCHES_A_WORKER = 2
 # Even a small dataset is cut into this many batches for each worker, so that they all finish at about the same time.
 _FEWEST_BATCHES_A_WORKER = 4
-_BATCHES_NAMED = 4
 # A batch is sent again this often after its worker has died.
 _RETRIES = 2
 # In a long scan, one worker may die during several different batches.
@@ -45,6 +43,15 @@ class _Worker:
         return call(self._lens)
 
 
+@dataclass(frozen=True, slots=True)
+class _SentBatch:
+    """The number of the worker that has a batch, and the numbers of the batch's first and last records."""
+
+    worker: int
+    first: int
+    last: int
+
+
 @dataclass(slots=True)
 class Cluster:
     """The workers of one scan.
@@ -53,11 +60,11 @@ class Cluster:
 
     Attributes:
         workers: The handles of the actors.
-        unfinished: For each batch in flight, known by its first and last record, the number of the worker that has it.
+        unfinished: The batches that are running or have failed, with the oldest first.
     """
 
     workers: list[Any]
-    unfinished: dict[tuple[int, int], int] = field(default_factory=dict)
+    unfinished: dict[Future[list[Findings]], _SentBatch] = field(default_factory=dict)
 
     def run(self, call: Callable[[Lens], T]) -> T:
         """Give the result of `call(lens)` on a worker, since the driver may have no room for the model."""
@@ -65,22 +72,40 @@ class Cluster:
         return result
 
     def read(self, task: Task, digest: str | None, total: int, records: Iterator[Record]) -> Iterator[Findings]:
-        """Send batches of the `total` records to the least busy workers, and yield each record's findings."""
+        """Send batches of the `total` records to idle workers, and yield each record's findings."""
 
         def start(batch: list[Record]) -> Future[list[Findings]]:
-            loads = Counter(self.unfinished.copy().values())
-            worker = min(range(len(self.workers)), key=lambda number: loads[number])
-            bounds = (batch[0].number, batch[-1].number)
-            self.unfinished[bounds] = worker
+            worker = self._idle_worker()
             sent = self.workers[worker].run.remote(lambda lens: list(read_records(lens, task, digest, batch)))
             future: Future[list[Findings]] = sent.future()
-            # A batch that failed stays listed, so that the error can name its records.
-            future.add_done_callback(lambda done: done.exception() or self.unfinished.pop(bounds))
+            self.unfinished[future] = _SentBatch(worker, batch[0].number, batch[-1].number)
             return future
 
         size = max(1, min(_BATCH_RECORDS, total // (_FEWEST_BATCHES_A_WORKER * len(self.workers))))
         for findings in results_of(start, _batches(records, size), most=_BATCHES_A_WORKER * len(self.workers)):
             yield from findings
+
+    def failed_work(self) -> str:
+        """Name the work during which a worker was given up for dead."""
+        for future, batch in self.unfinished.items():
+            if future.done() and future.exception():
+                return f"the records {batch.first} to {batch.last}"
+        return "opening the bundle"
+
+    def _idle_worker(self) -> int:
+        """Wait for a worker that has no batch, and give its number.
+
+        Batches that are at one worker together share its deaths. A sound batch would use up its retries beside a deadly
+        one, even after it was read, since the worker can die before its answer has left.
+        """
+        running = {future: batch.worker for future, batch in self.unfinished.items() if not future.done()}
+        if len(running) == len(self.workers):
+            wait(running, return_when=FIRST_COMPLETED)
+        self.unfinished = {
+            future: batch for future, batch in self.unfinished.items() if not future.done() or future.exception()
+        }
+        busy = {worker for future, worker in running.items() if not future.done()}
+        return next(worker for worker in range(len(self.workers)) if worker not in busy)
 
 
 def _batches(records: Iterator[Record], size: int) -> Iterator[list[Record]]:
@@ -126,8 +151,7 @@ def connected(address: str, source: str, options: dict[str, Any], workers: int |
         cluster.workers += _start_workers(ray, source, options, workers)
         yield cluster
     except ray.exceptions.RayActorError as error:
-        batches = ", ".join(f"{first} to {last}" for first, last in sorted(cluster.unfinished.copy())[:_BATCHES_NAMED])
-        work = f"the records {batches}" if batches else "opening the bundle"
+        work = cluster.failed_work()
         raise LensportError(f"on Ray: a worker kept dying, as when it runs out of memory, during {work}") from error
     except (ray.exceptions.RayError, ConnectionError) as error:
         cause = getattr(error, "cause", None)
