@@ -16,13 +16,14 @@ run: $(DEMO)/lens-manifest.json | .venv/.installed
 	$(BIN)/lensport serve $(DEMO) --provider $(PROVIDER)
 endif
 
+# Files run in their own order. xdist would leave those with few tests to the end, and some of those are the slowest.
 test: .venv/.dev node_modules/.installed
 	npm run --silent check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile -m '$(TESTS)'
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m '$(TESTS)'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow

@@ -3,15 +3,19 @@ import shutil
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # A thread that waits for work spins, and takes the core that another worker needs.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("LENSPORT_THREADS", "1")
 
 import functools
+import gc
 
 import filelock
 import pytest
 from hypothesis import settings
 
 import lensport
+from lensport.backend.providers import cpu
 from tests.support import commands, tiny, traces
 from tests.support.environments import ROOT
 from tests.support.oracle import Oracle
@@ -56,6 +60,23 @@ def cache_folder(once):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LENSPORT_CACHE", str(once(lambda path: path.mkdir(), "cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_threads():
+    """Only the command line reads `LENSPORT_THREADS`, so the engines that Python opens are given it here."""
+    with pytest.MonkeyPatch.context() as patch:
+        if threads := os.environ.get("LENSPORT_THREADS"):
+            patch.setattr(cpu, "usable_cores", lambda: int(threads))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """Later collections pass over what outlives a file's tests. Searching it takes a second or more each time."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

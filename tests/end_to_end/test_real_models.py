@@ -62,7 +62,8 @@ def test_streams_match_pytorch(repo, real_bundle_of):
         ids = oracle.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
         requests.append(({"chat": CHAT}, ids))
 
-    with serving(bundle, "--revision", revision) as server:
+    # Most other tests give an engine one thread.
+    with serving(bundle, "--revision", revision, "--threads", 2) as server:
         for request, ids in requests:
             expected = oracle.greedy(ids, NEW_TOKENS)
             # Two float32 results can each be the noise away from the truth, on either side.
