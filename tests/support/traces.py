@@ -18,7 +18,9 @@ def shared():
     def remembering(module, example):
         tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers())
         settings = module.model.config.to_dict() | {"_name_or_path": None}
-        key = repr((type(module.model), settings, list(tensors)))
+        # A test may patch a layer's class, which makes another architecture with the same settings.
+        code = frozenset(type(layer).forward for layer in module.modules())
+        key = (repr((type(module.model), settings, list(tensors))), code)
         if key not in graphs:
             graphs[key] = to_onnx(module, example)
         model = graphs[key].clone()
